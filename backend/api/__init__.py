@@ -1,0 +1,1 @@
+"""The typed messages of the server's socket, and its clients."""

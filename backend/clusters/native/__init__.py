@@ -1,0 +1,1 @@
+"""The cluster whose jobs corral places and runs itself."""

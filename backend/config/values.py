@@ -1,0 +1,15 @@
+"""The base of every section, and values that the file gives with units."""
+
+from msgspec import Struct
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Size(int):
+    """Bytes, written as "4G"."""
+
+
+class Duration(float):
+    """Seconds, written as "90s"."""

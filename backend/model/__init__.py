@@ -1,0 +1,1 @@
+"""Jobs, nodes, events and the rules between them. No I/O."""
