@@ -43,7 +43,7 @@ class ShowGraphs(Request[Graphs], kw_only=True):
 
     job: str | None = None
     node: str | None = None
-    metrics: list[str] = ["cpu", "mem"]
+    metrics: tuple[str, ...] = ("cpu", "mem")
     per_node: bool = False
     span: float = 300
     end: float | None = None

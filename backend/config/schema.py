@@ -79,3 +79,10 @@ class Config(Section, kw_only=True):
     sensors: tuple[Sensor, ...] = ()
     prometheus: Prometheus = Prometheus()
     attach: Attach = Attach()
+
+
+class Settings:
+    """Holds the configuration in force, which a reload replaces."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config

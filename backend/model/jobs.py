@@ -103,6 +103,7 @@ class Control(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     killed: bool = False
     requeue: bool = False
     held_by_admin: bool = False
+    at_limit: bool = False  # frozen by its own memory limit
     resume_at: float | None = None
     ending: str | None = None  # the event to raise once a Finishing job is cleaned up
     borrowed_from: tuple[int, ...] = ()

@@ -1,0 +1,56 @@
+"""The blocking client. It imports little, because every command pays for that."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from backend.api.request import Reply, Request
+from backend.api.wire import connect, connection_lost, frame, read_server_frame, reply_decoder, request_frame
+from backend.config.home import Home
+
+
+class Client:
+    """One request at a time."""
+
+    def __init__(self, home: Home) -> None:
+        self.socket = connect(home)
+        self._lines = self.socket.makefile("rb", buffering=1 << 16)
+        self._number = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._lines.close()
+        self.socket.close()
+
+    def call(self, request: Request[Reply]) -> Reply:
+        """The last item of the answer."""
+        return list(self.stream(request))[-1]
+
+    def stream(self, request: Request[Reply]) -> Iterator[Reply]:
+        """With a time-out set on `socket`, silence raises TimeoutError, after which the client is spent."""
+        decode = reply_decoder(type(request)).decode
+        self._number += 1
+        number = self._number
+        try:
+            if number > 1:  # in case its reader stopped early
+                self.socket.sendall(frame(id=number - 1, cancel=True) + request_frame(number, request))
+            else:
+                self.socket.sendall(request_frame(number, request))
+            while (line := self._lines.readline()).endswith(b"\n"):
+                reply = read_server_frame(line)
+                if reply.id not in (number, 0):
+                    continue
+                if not reply.item:
+                    return reply.raise_error()
+                yield decode(reply.item)
+        except ConnectionError:
+            pass
+        raise connection_lost()
+
+    def feed(self, value: object) -> None:
+        """Sends input to the request being streamed; another thread may call this."""
+        self.socket.sendall(frame(id=self._number, input=value))

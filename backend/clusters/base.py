@@ -1,0 +1,109 @@
+"""What the server needs of a cluster, whoever schedules it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+
+from backend.api.jobs import JobAction
+from backend.api.nodes import NodeAction
+from backend.api.request import Outcome
+from backend.api.server import Finding
+from backend.model.callers import Caller
+from backend.model.events import Event
+from backend.model.jobs import Job, Task, Usage
+from backend.store.ledger import Ledger
+
+ADMIN_ONLY = {
+    "suspend": "suspend a job",
+    "suspend-for": "suspend a job",
+    "drain": "drain a node",
+    "undrain": "undrain a node",
+    "state": "change a node's state",
+    "check": "check a node",
+    "heal": "heal a node",
+    "node-exec": "run commands on nodes",
+    "trust": "trust a host key",
+    "queue": "start or stop a queue",
+    "post-event": "post events",
+}
+
+
+class Cluster(ABC):
+    """The server has checked `refusals`, and that the caller owns each job, before it asks for an action.
+
+    Actions run to their end even if the client leaves.
+    """
+
+    kind: str
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.stale: str | None = None  # why the scheduler's data is old
+        self.final_usage: Callable[[int], Usage | None] = lambda key: None  # from samples, by job key
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Puts the nodes and queues in the ledger. The fleet connects afterwards."""
+
+    @abstractmethod
+    async def run(self) -> None: ...
+
+    async def reload(self) -> None:  # noqa: B027
+        """The configuration was replaced."""
+
+    def refusals(self, caller: Caller) -> dict[str, str]:
+        """As `Session.refusals`."""
+        return {} if caller.admin else {name: f"only an admin may {to}" for name, to in ADMIN_ONLY.items()}
+
+    def may_see(self, caller: Caller, job: Job) -> bool:
+        return True
+
+    def hides_jobs_from(self, caller: Caller) -> bool:
+        """False where `may_see` is true of every job."""
+        return False
+
+    async def findings(self) -> list[Finding]:
+        """For `corral doctor`."""
+        return []
+
+    # Agents know a job by a label.
+
+    @abstractmethod
+    def job_of(self, node: str, label: str) -> Job | None:
+        """The unfinished or recently ended job of that label, if it is that node's. Called for each sample."""
+
+    async def find_job_of(self, node: str, label: str) -> Job | None:
+        """As `job_of`, however long ago it ended."""
+        return self.job_of(node, label)
+
+    @abstractmethod
+    def label(self, job: Job, node: str) -> str | None: ...
+
+    async def tasks(self, job: Job) -> tuple[Task, ...]:
+        return job.tasks
+
+    # Actions
+
+    @abstractmethod
+    def act_on_jobs(self, caller: Caller, jobs: list[Job], action: JobAction) -> AsyncIterator[Outcome]: ...
+
+    @abstractmethod
+    def act_on_nodes(
+        self, caller: Caller, names: list[str], action: NodeAction
+    ) -> AsyncIterator[Outcome]: ...
+
+    @abstractmethod
+    def set_queues(self, caller: Caller, names: list[str], started: bool) -> AsyncIterator[Outcome]: ...
+
+    async def post_event(
+        self, caller: Caller, type: str, job: Job | None, nodes: list[str], message: str
+    ) -> Event:
+        """Only logs it, unless the cluster has rules of its own."""
+        return await self.ledger.commit(
+            lambda change: change.event(type, message, job=job, nodes=nodes, actor=caller.name)
+        )
+
+    async def drain_for_health(self, node: str, reason: str) -> None:  # noqa: B027
+        """For a scheduler that cannot see corral's verdicts. Leaves another's drain as it is."""
+
+    async def lift_health_drain(self, node: str) -> None:  # noqa: B027
+        """Lifts only a drain that `drain_for_health` set."""
