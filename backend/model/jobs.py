@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 OnLimit = Literal["kill", "suspend", "warn"]
 JobType = Literal["idempotent", "noop"]
@@ -93,6 +94,13 @@ class Task(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     usage: Usage = Usage()
 
 
+class Resize(Struct, frozen=True):
+    """A change that the nodes have not all confirmed. Until then the job holds both the old and the new."""
+
+    ask: Ask
+    shares: tuple[Share, ...]
+
+
 class Control(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """What the native cluster must remember to carry on after a crash."""
 
@@ -109,6 +117,8 @@ class Control(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     borrowed_from: tuple[int, ...] = ()
     temp_uid: int | None = None
     steps: int = 0
+    resize: Resize | None = None
+    unclean: tuple[str, ...] = ()  # nodes that did not confirm its clean-up
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -144,6 +154,9 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     @property
     def cpu_count(self) -> int:
         return sum(len(share.cpus) for share in self.shares) or self.ask.cpus * self.ask.nodes
+
+    def with_control(self, **fields: object) -> "Job":
+        return replace(self, control=replace(self.control, **fields))
 
     def run_seconds(self, now: float) -> float | None:
         """Time spent running; suspended time does not count."""

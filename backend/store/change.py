@@ -23,6 +23,7 @@ class Record(Protocol):
     def job(self, key: int) -> Job | None: ...
     def node(self, name: str) -> Node | None: ...
     def queue(self, name: str) -> Queue | None: ...
+    def queue_names(self) -> Iterable[str]: ...
     def marked(self, name: str) -> Any: ...
 
 
@@ -123,6 +124,12 @@ class Change:
 
     def queue(self, name: str) -> Queue | None:
         return self.queues[name] if name in self.queues else self._base.queue(name)
+
+    def queue_names(self) -> Iterable[str]:
+        return {*self._base.queue_names(), *self.queues}
+
+    def all_queues(self) -> list[Queue]:
+        return list(filter(None, map(self.queue, self.queue_names())))
 
     def put_queue(self, queue: Queue, /, **fields: Any) -> None:
         queue = replace(queue, **fields)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from backend.model.errors import CorralError
@@ -83,6 +83,9 @@ class Ledger:
 
     def queue(self, name: str) -> Queue | None:
         return self.queues.get(name)
+
+    def queue_names(self) -> Iterable[str]:
+        return self.queues
 
     def marked(self, name: str) -> Any:
         return self.marks.get(name)

@@ -1,16 +1,15 @@
 """The SQL of jobs, nodes, queues and events."""
 
 import re
-from typing import Any, LiteralString, TypeVar
+from typing import LiteralString, TypeVar
 
 from msgspec import json
-from psycopg import AsyncConnection
 
 from backend.model.events import Event
 from backend.model.jobs import Job, Launch
 from backend.store.change import Change
+from backend.store.database import Connection
 
-Connection = AsyncConnection[Any]
 Record = TypeVar("Record")
 
 _JOBS = """
@@ -41,8 +40,8 @@ _EVENTS = """
 events AS (
     INSERT INTO events
     SELECT id, to_timestamp(time), type, job, job_key, nodes, actor, message
-    FROM json_to_recordset(%(events)s::json)
-        AS e(id bigint, time float8, type text, job text, job_key bigint, nodes text[], actor text, message text))"""
+    FROM json_to_recordset(%(events)s::json) AS e(
+        id bigint, time float8, type text, job text, job_key bigint, nodes text[], actor text, message text))"""
 
 _NOTICES = "notices AS (INSERT INTO outbox (record) SELECT * FROM jsonb_array_elements(%(notices)s::jsonb))"
 

@@ -1,29 +1,25 @@
 """The one connection that writes the record. It also holds the lock that keeps other servers out."""
 
 import asyncio
-import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from backend.model.errors import CorralError
 from backend.store import records
 from backend.store.change import Change
-from backend.store.database import Database, DatabaseAway, translated
-from backend.store.migrate import migrate
-
-SERVER_LOCK = 0x636F7272616C  # "corral"
-ANSWER_SECONDS = 15.0
+from backend.store.database import Connection, Database, DatabaseAway, translated
+from backend.store.migrate import WRITER_LOCK, migrate
 
 
 class Writer:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._connection: records.Connection
+        self._connection: Connection
         self._backend_pid = 0
         self._revision = 0
 
     @asynccontextmanager
-    async def opening(self) -> AsyncIterator[records.Connection]:
+    async def opening(self) -> AsyncIterator[Connection]:
         """Takes the lock and migrates, then lends the connection for the first reads."""
         self._connection = await self._database.connect()
         try:
@@ -46,12 +42,12 @@ class Writer:
         await self._connection.close()
 
     async def write(self, change: Change) -> None:
-        async with self._deadline():
+        with translated():
             await records.write(self._connection, change, self._revision + 1)
         self._revision += 1
 
     async def probe(self) -> None:
-        async with self._deadline():
+        with translated():
             await self._connection.execute("SELECT 1")
 
     async def reconnect(self) -> bool:
@@ -60,7 +56,7 @@ class Writer:
             await self.close()
             with suppress(DatabaseAway):
                 self._connection = await self._database.connect()
-                async with self._deadline():
+                with translated():
                     await self._end_own_backend()
                     if await self._lock():
                         revision = (await records.read_position(self._connection))[1]
@@ -74,7 +70,7 @@ class Writer:
         return landed
 
     async def _lock(self) -> bool:
-        cursor = await self._connection.execute("SELECT pg_try_advisory_lock(%s)", [SERVER_LOCK])
+        cursor = await self._connection.execute("SELECT pg_try_advisory_lock(%s)", [WRITER_LOCK])
         ((locked,),) = await cursor.fetchall()
         if locked:
             self._backend_pid = self._connection.info.backend_pid
@@ -84,20 +80,7 @@ class Writer:
     async def _end_own_backend(self) -> None:
         """After a cut link, the database may still hold the lock for our old connection."""
         await self._connection.execute(
-            "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND pid = %s",
+            "SELECT pg_terminate_backend(pid) FROM pg_locks"
+            " WHERE locktype = 'advisory' AND pid = %s AND pid <> pg_backend_pid()",
             [self._backend_pid],
         )
-
-    @asynccontextmanager
-    async def _deadline(self) -> AsyncIterator[None]:
-        """Cancelling would wait for the database to agree, so a silent one has its socket shut."""
-        alarm = asyncio.get_running_loop().call_later(ANSWER_SECONDS, self._hang_up)
-        try:
-            with translated():
-                yield
-        finally:
-            alarm.cancel()
-
-    def _hang_up(self) -> None:
-        with suppress(OSError), socket.socket(fileno=socket.dup(self._connection.fileno())) as link:
-            link.shutdown(socket.SHUT_RDWR)

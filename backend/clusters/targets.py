@@ -1,0 +1,37 @@
+"""Finding and naming what an action is aimed at."""
+
+from collections.abc import Collection, Sequence
+
+from backend.model.errors import CorralError
+from backend.model.nodesets import expand, fold
+from backend.store.ledger import Ledger
+
+_SHOWN_JOBS = 20
+
+
+def known_nodes(ledger: Ledger, nodeset: str) -> list[str]:
+    """The names in a node set, all of which must exist. Host names match in any letter case."""
+    names = expand(nodeset)
+    if not all(name in ledger.nodes for name in names):
+        spelled = {name.lower(): name for name in ledger.nodes}
+        names = [name if name in ledger.nodes else spelled.get(name.lower(), name) for name in names]
+    if unknown := [name for name in names if name not in ledger.nodes]:
+        shown = fold(unknown[:1000])[:100] + ("..." if len(unknown) > 1000 else "")
+        raise CorralError(
+            f"there is no node {shown}: the nodes are {fold(ledger.nodes)[:200] or 'not known yet'}"
+        )
+    return list(dict.fromkeys(names))
+
+
+def named_queue(name: str, queues: Collection[str]) -> str:
+    matches = (
+        [name] if name in queues else [queue for queue in queues if queue.lower() == name.strip().lower()]
+    )
+    if len(matches) != 1:
+        raise CorralError(f"there is no queue {name[:40]!r}: the queues are {', '.join(queues)}")
+    return matches[0]
+
+
+def listed_jobs(ids: Sequence[str]) -> str:
+    more = f" and {len(ids) - _SHOWN_JOBS:,} more" if len(ids) > _SHOWN_JOBS else ""
+    return f"{'job' if len(ids) == 1 else 'jobs'} {', '.join(ids[:_SHOWN_JOBS])}{more}"
