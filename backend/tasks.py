@@ -1,0 +1,48 @@
+"""Work that must finish whether or not anyone waits for it."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from backend.model.errors import CorralError
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+
+class Background:
+    """Keeps tasks alive, and logs the failures that nobody expected."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error and not isinstance(error, CorralError):
+            log.error("a task failed", exc_info=error)
+
+    async def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+_unattended = Background()
+
+
+async def as_finished(works: Iterable[Coroutine[Any, Any, Result]]) -> AsyncIterator[Result]:
+    """Runs them all at once and yields each result as it comes. They go on if the reader leaves."""
+    finished: asyncio.Queue[asyncio.Task[Result]] = asyncio.Queue()
+    tasks = [_unattended.spawn(work) for work in works]
+    for task in tasks:
+        task.add_done_callback(finished.put_nowait)
+    for _ in tasks:
+        yield (await finished.get()).result()
