@@ -1,0 +1,1 @@
+"""The command line. A quick command imports only what it needs: no Textual, asyncio or psycopg."""
