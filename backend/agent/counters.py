@@ -55,6 +55,7 @@ class Counters:
     """Counts by walking /proc. Subclasses say which processes, and override what a cgroup counts."""
 
     walks = True  # whether `read` does
+    folder: str | None = None  # the cgroup
 
     def __init__(self) -> None:
         self.mem_peak: int | None = None
@@ -161,19 +162,19 @@ class _CgroupCounters(Counters):
 
     def __init__(self, members: str, files: dict[str, str]) -> None:
         super().__init__()
-        self._members = members
+        self.folder = members
         self._files = {name: KeptFile(path) for name, path in files.items() if os.path.exists(path)}
         self._counts_cpu, self._counts_memory = "cpu" in self._files, "memory" in self._files
         self._counts_disk = "io" in self._files
         self.walks = not (self._counts_cpu and self._counts_memory)
         self._pick: Callable[[list[bytes]], tuple[bytes, ...]] | None = None
         self._stat = b""
-        self._high_water = 0
+        self._high_water = self._number("peak") or 0  # what cache was in it is unknown
         self._cache = self._most_cache = 0
 
     def pids(self) -> list[int]:
-        found = set()
-        for folder, _, _ in os.walk(self._members):
+        found: set[int] = set()
+        for folder, _, _ in os.walk(self.folder or ""):
             found.update(map(int, (procfs.read_file(folder + "/cgroup.procs") or b"").split()))
         return list(found - {0})  # 0 stands for a process of another PID namespace
 
@@ -188,7 +189,8 @@ class _CgroupCounters(Counters):
         counted = self._details()
         if self._counts_cpu:
             return counted
-        return counted._replace(**dict(zip(("cpu_user", "cpu_system"), super().details())))
+        walked = super().details()
+        return counted._replace(cpu_user=walked.cpu_user, cpu_system=walked.cpu_system)
 
     def exceeds(self, limit: int) -> int | None:
         if not self._counts_memory:
@@ -307,7 +309,7 @@ class Cgroup1Counters(_CgroupCounters):
             "threads": ("pids", "pids.current"),
         }
         files = {name: f"{paths[owner]}/{file}" for name, (owner, file) in names.items() if owner in paths}
-        members = next(paths[name] for name in ("freezer", "cpuset", "cpuacct", *paths) if name in paths)
+        members = next(paths[name] for name in ("cpuset", "freezer", "cpuacct", *paths) if name in paths)
         super().__init__(members, files)
 
     def _cpu_seconds(self) -> float | None:

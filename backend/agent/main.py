@@ -15,10 +15,12 @@ from .bootstrap import ACCEPTED, LOCK, Failure, own_folder
 from .commands import serve_commands
 from .log import log
 from .runtime import Agent
+from .sampler import Sampler
 
 
 def add_parts(agent: Agent) -> None:
     serve_commands(agent)
+    Sampler(agent)
 
 
 def main() -> None:
