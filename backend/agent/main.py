@@ -14,12 +14,14 @@ from contextlib import suppress
 from .bootstrap import ACCEPTED, LOCK, Failure, own_folder
 from .commands import serve_commands
 from .log import log
+from .output import Outputs
 from .runtime import Agent
 from .sampler import Sampler
 
 
 def add_parts(agent: Agent) -> None:
     serve_commands(agent)
+    Outputs(agent)
     Sampler(agent)
 
 

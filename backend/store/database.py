@@ -26,7 +26,11 @@ Connection = psycopg.AsyncConnection[tuple[Any, ...]]
 POOL_SIZE = 8
 PATIENCE = 5  # seconds without an answer to a ping, after which the database counts as hung
 _PING_EVERY = 0.5
-_DEFAULTS = {"connect_timeout": 10, "application_name": "corral", "client_encoding": "UTF8"}
+_DEFAULTS: dict[str, str | int | None] = {
+    "connect_timeout": 10,
+    "application_name": "corral",
+    "client_encoding": "UTF8",
+}
 
 
 class DatabaseAway(CorralError):

@@ -80,6 +80,11 @@ class Embedded:
         except OSError:
             return None
 
+    def use(self) -> None:
+        """Counts this process among the server's users, until `stop`."""
+        self._use = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+        fcntl.flock(self._use, fcntl.LOCK_SH)
+
     def start(self) -> None:
         """Returns once the server takes connections. One that already runs is adopted."""
         try:
@@ -87,8 +92,7 @@ class Embedded:
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._server.mkdir(exist_ok=True)
                 self._server.chmod(0o755)
-                self._use = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-                fcntl.flock(self._use, fcntl.LOCK_SH)
+                self.use()
             self._start_or_adopt()
         except OSError as error:
             raise CorralError(f"cannot start PostgreSQL in {self._folder}: {error}") from error
@@ -249,6 +253,14 @@ class Embedded:
         lines = self._log.read_text(errors="replace").splitlines()[-20:]
         fatal = [line.partition(":  ")[2] for line in lines if "FATAL:" in line or "PANIC:" in line]
         return (fatal or lines or ["it gave no reason (is the disk full?)"])[-1]
+
+
+def stop_abandoned(home: Home) -> None:
+    """Stops a PostgreSQL that a killed corral left running. One that is in use is left alone."""
+    embedded = Embedded(home)
+    with suppress(FileNotFoundError, PermissionError):
+        embedded.use()
+    embedded.stop()
 
 
 def _lock(descriptor: int) -> bool:
