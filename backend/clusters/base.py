@@ -10,7 +10,7 @@ from backend.api.server import Finding
 from backend.model.callers import Caller
 from backend.model.events import Event
 from backend.model.jobs import Job, Task, Usage
-from backend.store.ledger import Ledger
+from backend.store.ledger import Ledger, no_such_job
 
 ADMIN_ONLY = {
     "suspend": "suspend a job",
@@ -65,11 +65,24 @@ class Cluster(ABC):
         """For `corral doctor`."""
         return []
 
+    async def find_job(self, id: str) -> Job:
+        return await self.ledger.find_job(id)
+
+    async def find_jobs(self, id: str) -> list[Job]:
+        """Every row that an action on this id hits."""
+        return [await self.find_job(id)]
+
+    async def visible_job(self, caller: Caller, id: str) -> Job:
+        job = await self.find_job(id)
+        if not self.may_see(caller, job):
+            raise no_such_job(id)
+        return job
+
     # Agents know a job by a label.
 
     @abstractmethod
     def job_of(self, node: str, label: str) -> Job | None:
-        """The unfinished or recently ended job of that label, if it is that node's. Called for each sample."""
+        """The unfinished or recently ended job of that label, if it is that node's. Must be quick."""
 
     async def find_job_of(self, node: str, label: str) -> Job | None:
         """As `job_of`, however long ago it ended."""
@@ -107,3 +120,6 @@ class Cluster(ABC):
 
     async def lift_health_drain(self, node: str) -> None:  # noqa: B027
         """Lifts only a drain that `drain_for_health` set."""
+
+    async def revive(self, node: str) -> None:  # noqa: B027
+        """The node was healed."""

@@ -133,6 +133,9 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     submitted: float
     ask: Ask = Ask()
     scheduler_state: str | None = None
+    labels: tuple[str, ...] = ()  # what the scheduler's cgroups call it
+    run: int = 0  # how often the scheduler had requeued it
+    cpus: int | None = None  # over all nodes, where a scheduler says
     array_size: int = 1  # how many tasks a folded array row stands for
     command: str = ""  # for display
     directory: str = ""
@@ -153,7 +156,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 
     @property
     def cpu_count(self) -> int:
-        return sum(len(share.cpus) for share in self.shares) or self.ask.cpus * self.ask.nodes
+        return self.cpus or sum(len(share.cpus) for share in self.shares) or self.ask.cpus * self.ask.nodes
 
     def with_control(self, **fields: object) -> "Job":
         return replace(self, control=replace(self.control, **fields))

@@ -75,6 +75,8 @@ class Node(Struct, frozen=True, kw_only=True, omit_defaults=True):
     drain: Drain | None = None
     hardware: Hardware | None = None
     scheduler_state: str | None = None
+    offered_cpus: int | None = None  # the scheduler's figures, for a node without an agent
+    offered_memory: int | None = None
 
     @property
     def verdict(self) -> Verdict | None:
