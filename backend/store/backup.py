@@ -16,6 +16,7 @@ from typing import Annotated
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 import msgspec
+import psycopg
 from msgspec import Meta, Struct
 from psycopg.sql import SQL, Identifier
 
@@ -180,16 +181,23 @@ async def _load(config: Config, home: Home, archive: ZipFile, manifest: _Manifes
             raise CorralError("a corral server is using this database; stop it first with `corral down`")
         present = await applied(conn)
         refuse_newer(present, "the database")
-        used = await _sequences(conn)
+        last_jobs = []
         if present:
+            last_jobs = await (await conn.execute("SELECT last_job, id FROM cluster")).fetchall()
             for kind, name in (*our_objects(), ("TABLE", "migrations")):
                 await conn.execute(f"DROP {kind} IF EXISTS {name} CASCADE")
         await migrate(conn, only=manifest.migrations)
-        await _fill(conn, archive, manifest.tables)
-        # Numbers given out since the backup are not given out again.
+        try:
+            await _fill(conn, archive, manifest.tables)
+        except (psycopg.DataError, psycopg.IntegrityError) as error:
+            raise ValueError("a row does not fit its table") from error
         for name, value in manifest.sequences.items():
-            await conn.execute("SELECT setval(%s, %s)", [name, max(value, used.get(name, value))])
+            await conn.execute("SELECT setval(%s, %s)", [name, value])
         await migrate(conn)
+        # Ids given out since the backup name output files and jobs on nodes, so they are not used again.
+        await conn.cursor().executemany(
+            "UPDATE cluster SET last_job = greatest(last_job, %s) WHERE id = %s", last_jobs
+        )
 
 
 async def _fill(conn: Connection, archive: ZipFile, tables: list[_Table]) -> None:
