@@ -1,4 +1,4 @@
-"""What the views cost the server, measured inside it: a real ledger and telemetry, made-up jobs and samples."""
+"""What the views cost the server, from inside: a real ledger and telemetry, made-up jobs and samples."""
 
 import asyncio
 import gc
@@ -21,7 +21,7 @@ from tests.support.stage import G, make_job, open_stage, until
 
 NODES = [f"n{number:04}" for number in range(1000)]
 RUNNING = 10_000
-SECONDS = 10
+WARM_UP, SECONDS = 32, 10  # until sparklines are full and flags are judged
 FILTERS = ["user:user7", "state:running node:n[0001-0040] mem>80%", "rain12", "name:train1*", "idle"]
 SORTS = ["id", "name", "user", "state", "cpu", "mem", "time_left"]
 
@@ -43,11 +43,11 @@ async def add_jobs(stage, keys):
         await stage.put(*jobs[start : start + 5000])
 
 
-def sample(stage, ago=0):
+def sample(stage):
     chance = random.Random(0)
     for node in NODES:
         jobs = stage.ledger.jobs_on(node)
-        stage.sample(node, {job.key: (random.random(), chance.randrange(4 * G)) for job in jobs}, ago)
+        stage.sample(node, {job.key: (random.random(), chance.randrange(4 * G)) for job in jobs})
 
 
 async def milliseconds(work):
@@ -71,7 +71,7 @@ async def console_cost(stage):
         requests += [WatchSummary(), WatchNodes(limit=30), ShowJob(id=str(number), follow=True)]
     watchers = [asyncio.create_task(watch(request)) for request in requests]
     spent = []
-    for _ in range(3 + SECONDS):
+    for _ in range(WARM_UP + SECONDS):
         began = time.monotonic()
         sample(stage)
         start = time.process_time()
@@ -80,7 +80,7 @@ async def console_cost(stage):
         spent.append(time.process_time() - start)
     for watcher in watchers:
         assert watcher.cancel(), watcher.exception()
-    return 100 * statistics.mean(spent[3:])
+    return 100 * statistics.mean(spent[WARM_UP:])
 
 
 async def change_delay(stage):
@@ -125,8 +125,6 @@ async def run(dsn):
         async with open_stage(database) as stage:
             await stage.add_nodes(NODES)
             await add_jobs(stage, range(1, RUNNING + 1))
-            for ago in range(9, -1, -1):
-                sample(stage, ago)
             cost = await console_cost(stage)
             figures = [Figure("10 consoles, 1,000 nodes, 10,000 running jobs", "% CPU", cost, at_most=10)]
             figures += await at_this_size(stage)

@@ -9,6 +9,7 @@ from backend.clusters.base import Cluster
 from backend.config import schema
 from backend.config.home import Home
 from backend.model.callers import Caller
+from backend.model.errors import CorralError
 from backend.model.jobs import ENDED, QUEUED, Job, JobState, Share
 from backend.model.nodes import Cpu, Hardware, Node, Queue
 from backend.server.routes import Call
@@ -54,6 +55,9 @@ class StageFleet:
 
     def connected(self, node):
         return node not in self.cut
+
+    async def call(self, node, *args, **options):
+        raise CorralError(f"{node} is made up")
 
     def error(self, node):
         return "no route to host"
@@ -109,11 +113,11 @@ class Stage:
     async def move(self, key, state, **fields):
         await self.ledger.commit(lambda change: change.move_job(change.job(key), state, "", **fields))
 
-    def sample(self, node, jobs, ago=0):
+    def sample(self, node, jobs):
         """`jobs` maps a key to its cores and bytes."""
         ticks = [JobTick(str(key), int(cpu * 1000), mem, 50_000, mem) for key, (cpu, mem) in jobs.items()]
         cpu, mem = sum(tick.millicores for tick in ticks), sum(tick.mem for tick in ticks)
-        self.fleet.pushes["tick"](node, Tick(time.time() - ago, cpu, mem, 64 * G, "", ticks))
+        self.fleet.pushes["tick"](node, Tick(time.time(), cpu, mem, 64 * G, "", ticks))
 
     def stream(self, request, caller=ADMIN):
         return aclosing(self.views.routes()[type(request)](Call(caller), request))

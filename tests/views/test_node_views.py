@@ -68,10 +68,10 @@ async def test_filter_sort_and_anchor(stage):
 
 
 async def test_the_map_groups_failing_nodes_by_reason(stage):
-    stage.sample("n1", {7: (2, 32 * G)})
     await suspect(stage, "n1", "n2")
     drain = Drain(reason="swap fan", actor="root", since=1)
     await stage.ledger.commit(lambda change: change.put_node(change.node("n10"), drain=drain))
+    stage.sample("n1", {7: (2, 32 * G)})
     node_map = await stage.first(WatchNodeMap())
     assert [(cell.cpu, cell.mem) for cell in node_map.cells] == [(25, 50), (None, None), (None, None)]
     assert [(trouble.nodes, trouble.state, trouble.reason) for trouble in node_map.troubles] == [
