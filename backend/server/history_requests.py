@@ -21,7 +21,7 @@ from backend.server.sample_source import Source
 from backend.server.series import CPU, LIVE_SECONDS, present
 from backend.server.telemetry import Telemetry
 from backend.store.database import DatabaseAway
-from backend.store.ledger import Ledger, no_such_job
+from backend.store.ledger import Ledger
 
 MOST_POINTS = 4000
 MOST_METRICS = 16
@@ -51,7 +51,7 @@ class HistoryRequests:
 
     async def _show_graphs(self, call: Call, request: ShowGraphs) -> AsyncIterator[Graphs]:
         _check_graphs(request)
-        job = None if request.job is None else await self._find(call, request.job)
+        job = None if request.job is None else await self._cluster.visible_job(call.caller, request.job)
         if request.node is not None and request.node not in (job.nodes if job else self._ledger.nodes):
             raise CorralError(f"{f'job {job.id} has' if job else 'there is'} no node {request.node[:80]!r}")
         graph = Graph(request, self._source(job), self._ledger.database, self._settings.config.history)
@@ -78,7 +78,7 @@ class HistoryRequests:
             loading.cancel()
 
     async def _list_samples(self, call: Call, request: ListSamples) -> AsyncIterator[list[Sample]]:
-        job = await self._find(call, request.id)
+        job = await self._cluster.visible_job(call.caller, request.id)
         _check_time("since", request.since)
         empty = True
         if job.shares and job.started:
@@ -96,7 +96,7 @@ class HistoryRequests:
         if not math.isfinite(request.period):
             raise UsageError("the period must be a number of seconds")
         period = max(1, round(min(request.period, LONGEST_SPAN)))
-        job = await self._find(call, request.id)
+        job = await self._cluster.visible_job(call.caller, request.id)
         if job.state not in ON_NODES:
             raise CorralError(f"job {job.id} has no nodes now: it is {job.state}")
         source, began = self._source(job), time.monotonic()
@@ -130,7 +130,7 @@ class HistoryRequests:
         return MonitorTick(samples=samples, silent=silent)
 
     async def _list_processes(self, call: Call, request: ListProcesses) -> AsyncIterator[Processes]:
-        source = self._source(await self._find(call, request.id))
+        source = self._source(await self._cluster.visible_job(call.caller, request.id))
         while job := source.job:
             began = time.monotonic()
             nodes = job.nodes if job.state in ON_NODES else []
@@ -152,12 +152,6 @@ class HistoryRequests:
 
     def _has_job(self, job: Job, node: str) -> bool:
         return not self._fleet.connected(node) or self._cluster.label(job, node) is not None
-
-    async def _find(self, call: Call, id: str) -> Job:
-        job = await self._ledger.find_job(id)
-        if not self._cluster.may_see(call.caller, job):
-            raise no_such_job(id)
-        return job
 
     def _source(self, job: Job | None) -> Source:
         return Source(self._telemetry, self._fleet, self._cluster, job)

@@ -5,7 +5,7 @@ GAP is minus infinity, so that a maximum passes over it and a sum that lacks a t
 
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING
 
 from backend.agent.samples import BlockDecoder
 
@@ -14,7 +14,10 @@ CPU, MEM = 0, 1
 CHANNELS = {"cpu": CPU, "mem": MEM}
 LIVE_SECONDS = 330  # the console's first graphs span five minutes
 
-Series: TypeAlias = "array[float]"
+if TYPE_CHECKING:
+    Series = array[float]
+else:
+    Series = array  # it takes no argument before Python 3.12
 decode_blocks = BlockDecoder(GAP).decode
 _ONE_GAP = array("f", [GAP])
 
