@@ -12,6 +12,7 @@ from pathlib import Path
 from .bootstrap import Order
 
 TOO_OLD = "needs Python 3.9 or later"
+VERSION_CHECK = f'import sys; sys.version_info < (3, 9) and sys.exit("{TOO_OLD}")'
 
 
 class Package:
@@ -25,11 +26,7 @@ class Package:
         }
         self._launcher = self._files["backend/agent/bootstrap.py"].encode()
         self.digest = hashlib.sha256(json.dumps(self._files).encode()).hexdigest()[:16]
-        self.arguments = [
-            "-ISc",
-            f'import sys; sys.version_info < (3, 9) and sys.exit("{TOO_OLD}"); '
-            f"exec(sys.stdin.buffer.read({len(self._launcher)}))",
-        ]
+        self.arguments = ["-ISc", f"{VERSION_CHECK}; exec(sys.stdin.buffer.read({len(self._launcher)}))"]
 
     @cached_property
     def archive(self) -> bytes:
