@@ -15,7 +15,6 @@ from backend.model.errors import CorralError, UsageError
 from backend.model.jobs import ENDED, QUEUED, Job, JobState
 from backend.model.text import printable
 from backend.server.routes import Call, Routes
-from backend.server.views.access import visible_job
 from backend.store.ledger import Ledger
 
 PIECE = 256 << 10
@@ -111,7 +110,7 @@ class JobOutput:
         yield Match(offset=step.line)
 
     async def _started_job(self, caller: Caller, id: str, wait: bool) -> Job:
-        job = await visible_job(self._ledger, self._cluster, caller, id)
+        job = await self._cluster.visible_job(caller, id)
         if not caller.owns(job.uid):
             raise CorralError(f"job {job.id} is {job.user}'s: only they or an admin may read its output")
         if job.ask.interactive or job.ask.type == "noop":
@@ -134,13 +133,14 @@ class JobOutput:
         gid = job.control.gid if self._cluster.kind == "native" else None
         request = {"action": action, "uid": uid, "gid": gid, "path": path, **args}
         try:
-            return await self._fleet.call(
+            answer: _Answer = await self._fleet.call(
                 job.nodes[0], "output", request, timeout=_AGENT_PATIENCE, type=_Answer
             )
         except AgentRefusal as error:
             raise _Unreadable(
                 f"cannot read {printable(path)} on {job.nodes[0]} as {job.user}: {error}"
             ) from None
+        return answer
 
 
 def _path(job: Job) -> str:

@@ -72,6 +72,7 @@ class Database:
     def __init__(self, dsn: str, embedded: Embedded | None = None) -> None:
         self.embedded = embedded
         self.trouble: str | None = None  # why it is away, as of the last ping
+        self.searches = asyncio.Semaphore(POOL_SIZE // 4)  # keeps most of the pool for the rest
         self._dsn = checked_dsn(dsn)
         self._hung = False
         self._open: WeakSet[Connection] = WeakSet()

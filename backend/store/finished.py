@@ -70,7 +70,7 @@ class Search:
     async def _read(self, source: str) -> list[Job]:
         if self._hopeless:
             return []
-        async with self._database.connection() as conn:
+        async with self._database.searches, self._database.connection() as conn:
             # Never prepared: the best plan depends on how common the values are.
             found = await conn.execute(f"SELECT record::text FROM {source}", self._values, prepare=False)
             return [_read_job(record) for (record,) in await found.fetchall()]

@@ -1,5 +1,6 @@
 import asyncio
 import random
+from contextlib import AsyncExitStack
 
 import pytest
 from msgspec.structs import replace
@@ -278,11 +279,26 @@ async def test_bad_requests_are_refused(stage):
 
 
 async def test_orderings_that_nobody_reads_are_dropped(stage):
-    for number in range(orderings.MAX_KEPT + 20):
+    for number in range(30):
         await stage.first(WatchJobs(filter=f"id:{number}"))
     index = stage.views._orderings
-    assert len(index._kept) == orderings.MAX_KEPT
-    for _ in range(orderings.KEPT_TICKS + 1):
-        stage.tick()
-        index.forget_unread()
-    assert not index._kept
+    assert len(index._kept) == orderings.MAX_UNWATCHED
+    await stage.put(make_job(1))
+    async with stage.stream(WatchJobs()) as stalled:
+        await until(stalled)
+        for _ in range(orderings.KEPT_TICKS + 1):
+            stage.tick()
+            index.forget_unread()
+        assert not index._kept
+        await stage.put(make_job(2))
+        assert keys(await until(stalled)) == [1, 2]
+
+
+async def test_a_user_cannot_open_windows_without_end(stage):
+    async with AsyncExitStack() as streams:
+        for _ in range(orderings.MAX_WATCHES):
+            await until(await streams.enter_async_context(stage.stream(WatchJobs(), ANA)))
+        with pytest.raises(CorralError, match="at most"):
+            await stage.first(WatchJobs(), ANA)
+        await stage.first(WatchJobs(), ADMIN)
+    await stage.first(WatchJobs(), ANA)

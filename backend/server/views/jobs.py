@@ -27,7 +27,6 @@ from backend.model.jobs import ON_NODES, QUEUED, Job, Task
 from backend.server.routes import Call, Routes
 from backend.server.rows import Rows
 from backend.server.telemetry import Telemetry
-from backend.server.views.access import visible_job
 from backend.server.views.orderings import Orderings, Spec, read_filter
 from backend.server.views.pulse import BRISK, CALM, Pulse, check_window, window_offset
 from backend.store.change import Change
@@ -129,9 +128,10 @@ class JobViews:
                 finished_cut=ordering.finished_cut,
             )
 
-        await self._orderings.first_finished(spec, call.caller, _FIRST_WINDOW_PATIENCE)
-        async for window in self._pulse.changes(look):
-            yield window
+        with self._orderings.watched(spec, call.caller):
+            await self._orderings.first_finished(spec, call.caller, _FIRST_WINDOW_PATIENCE)
+            async for window in self._pulse.changes(look):
+                yield window
 
     async def _groups(self, call: Call, request: WatchGroups) -> AsyncIterator[list[GroupRow]]:
         spec = Spec(read_filter(request.filter))
@@ -156,8 +156,9 @@ class JobViews:
                 groups[name].waiting += count * size * (state in QUEUED)
             return [groups[name] for name in sorted(groups)]
 
-        async for groups in self._pulse.changes(look, CALM):
-            yield groups
+        with self._orderings.watched(spec, call.caller):
+            async for groups in self._pulse.changes(look, CALM):
+                yield groups
 
     def _use_by(self, field: str, jobs: list[Job]) -> dict[str, tuple[int, float | None, int | None]]:
         used: dict[str, tuple[int, float | None, int | None]] = {}
@@ -172,7 +173,7 @@ class JobViews:
 
     async def _show(self, call: Call, request: ShowJob) -> AsyncIterator[JobDetail]:
         """Tasks come from the nodes, so a followed job is shown at once and its tasks when they arrive."""
-        job = await visible_job(self._ledger, self._cluster, call.caller, request.id)
+        job = await self._cluster.visible_job(call.caller, request.id)
         tasks = job.tasks
 
         async def ask_nodes() -> None:

@@ -3,7 +3,9 @@
 import asyncio
 import pwd
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import compress
@@ -23,9 +25,10 @@ from backend.store.change import Change
 from backend.store.finished import Search
 from backend.store.ledger import Ledger
 
-KEPT_TICKS = 10  # since it was last read: scrolling asks for the same ordering again
-MAX_KEPT = 128
-MAX_KEPT_UNREAD = 8  # typing a filter leaves one behind at each key
+MAX_WATCHES = 32  # at once, for a user who is not an admin
+# An ordering outlives its last watcher, because scrolling asks for the same one again.
+KEPT_TICKS = 10
+MAX_UNWATCHED = 8  # typing a filter leaves one behind at each key
 
 _STATE_ORDER = {state: rank for rank, state in enumerate(JobState)}
 _node_order = lru_cache(maxsize=1 << 16)(natural_key)
@@ -72,6 +75,8 @@ class Orderings:
         self._cluster = cluster
         self._pulse = pulse
         self._kept: dict[tuple[Spec, Caller | None], _Kept] = {}
+        self._watches: Counter[Spec] = Counter()
+        self._watches_of: Counter[int] = Counter()
         flags, stale = rows.columns["flags"], rows.columns["stale"]
         self._columns = rows.columns | {
             "flags_and_stale": lambda j: (*flags(j), "stale") if stale(j) else flags(j)
@@ -114,10 +119,27 @@ class Orderings:
             await kept.begun.wait()
             timer.cancel()
 
+    @contextmanager
+    def watched(self, spec: Spec, caller: Caller) -> Iterator[None]:
+        if not caller.admin and self._watches_of[caller.uid] >= MAX_WATCHES:
+            raise CorralError(
+                f"a user may watch at most {MAX_WATCHES} job lists at once; close some consoles"
+            )
+        self._watches_of[caller.uid] += 1
+        self._watches[spec] += 1
+        try:
+            yield
+        finally:
+            self._watches_of -= Counter([caller.uid])
+            self._watches -= Counter([spec])
+            left = [key for key in self._kept if key[0] not in self._watches and key[0] != Spec()]
+            for key in left[:-MAX_UNWATCHED]:
+                self._forget(key)
+
     def forget_unread(self) -> None:
-        unread = [key for key, kept in self._kept.items() if self._pulse.tick - kept.read_at > 2]
-        for count, key in enumerate(reversed(unread)):
-            if count >= MAX_KEPT_UNREAD or self._pulse.tick - self._kept[key].read_at > KEPT_TICKS:
+        """A stalled console's too, or its ordering would gather changes without end."""
+        for key, kept in list(self._kept.items()):
+            if self._pulse.tick - kept.read_at > KEPT_TICKS:
                 self._forget(key)
 
     def close(self) -> None:
@@ -133,8 +155,6 @@ class Orderings:
         kept = self._kept.pop(key, None) or self._make(spec, caller)
         self._kept[key] = kept  # the most recently read comes last
         kept.read_at = self._pulse.tick
-        if len(self._kept) > MAX_KEPT:
-            self._forget(next(iter(self._kept)))
         return kept
 
     def _make(self, spec: Spec, caller: Caller) -> _Kept:
@@ -148,16 +168,16 @@ class Orderings:
             Ordering(self._ledger, self._on_nodes, select, value, spec.descending, live, spec.finished)
         )
         if spec.finished:
-            kept.search = asyncio.create_task(self._search(kept, spec.terms, select))
+            kept.search = asyncio.create_task(self._search(kept, spec, select))
         return kept
 
     def _column_of(self, term: filters.Term) -> Column:
         wants_stale = isinstance(term, filters.Overlaps) and term.column == "flags" and "stale" in term.values
         return self._columns["flags_and_stale" if wants_stale else term.column]
 
-    async def _search(self, kept: _Kept, terms: Filter, select: Callable[[list[Job]], list[Job]]) -> None:
+    async def _search(self, kept: _Kept, spec: Spec, select: Callable[[list[Job]], list[Job]]) -> None:
         """Newest first, showing what it finds as it goes, until the window is full."""
-        search, ordering = Search(self._ledger.database, terms), kept.ordering
+        search, ordering = Search(self._ledger.database, spec.terms), kept.ordering
         ordering.finished_cut = True
         found: set[int] = set()
 
@@ -176,6 +196,8 @@ class Orderings:
                         break
                     if jobs and len(found) >= FINISHED_LIMIT // 2:
                         kept.begun.set()
+                    while spec not in self._watches:
+                        await asyncio.sleep(0.1)
                 ordering.finished_cut = len(found) > FINISHED_LIMIT
                 kept.begun.set()
                 return self._pulse.wake()
