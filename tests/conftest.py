@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from tests.support.corral import Corral
 from tests.support.postgres import database, dsn  # noqa: F401
+from tests.support.users import installed  # noqa: F401
 
 settings.register_profile("corral", derandomize=True, deadline=None, database=None)
 settings.load_profile("corral")

@@ -17,7 +17,9 @@ class Argument:
 
     def __init__(self, *names: str, read: Callable[[str], object] | None = None, **settings: Any) -> None:
         self.names = names
-        self.settings = settings if read is None else settings | {"type": _for_argparse(read)}
+        self.settings = settings
+        if read:
+            settings["type"] = _for_argparse(read)
 
 
 def flag(*names: str, help: str) -> Argument:

@@ -93,6 +93,13 @@ def stop_server(home: Home, everything: bool, tell: Callable[[str], None]) -> bo
     return True
 
 
+def stop_everything(home: Home, config: Path | None, tell: Callable[[str], None]) -> None:
+    """Only a server knows the nodes and their jobs, so a stopped one is started for this."""
+    if not status_of(home):
+        start_server(home, config)
+    stop_server(home, True, tell)
+
+
 def _is_running(pid: int) -> bool:
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"

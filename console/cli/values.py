@@ -8,6 +8,7 @@ from backend.model.units import parse_duration
 
 Word = TypeVar("Word", bound=str)
 
+SCHEDULERS = ("slurm", "oar")
 MAX_COUNT = 1_000_000_000
 MAX_SECONDS = 10 * 365 * 86400
 

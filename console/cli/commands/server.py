@@ -12,13 +12,12 @@ from backend.model.errors import CorralError, UsageError
 from backend.model.units import count_of, format_duration
 from console.cli.asking import call
 from console.cli.command import JSON, Argument, Options, command, flag
-from console.cli.lifecycle import start_server, status_of, stop_server
+from console.cli.lifecycle import start_server, status_of, stop_everything, stop_server
 from console.cli.machine import show_json
 from console.cli.terminal import note, progress, say, show_fields
-from console.cli.values import count, one_of
+from console.cli.values import SCHEDULERS, count, one_of
 
 MAX_LOCAL_NODES = 256
-SCHEDULERS = ("slurm", "oar")
 
 _CLUSTER = (
     Argument("--local-nodes", metavar="N", read=count, help="N nodes on this machine, local1 to localN"),
@@ -72,22 +71,21 @@ def up(options: Options) -> None:
 def down(options: Options) -> None:
     """Stop the server. Jobs go on, and stored data stays."""
     home = Home.find()
+    lines = []
     with progress("stopping the server") as shown:
 
         def tell(line: str) -> None:
             shown.text = line
             lines.append(line)
 
-        lines: list[str] = []
-        stopped = stop_server(home, options.all, tell)
-        if not stopped and home.path == Home.own().path and home.logs.exists():
-            if options.all:  # only a server knows the nodes and their jobs
-                start_server(home, find(home, options.config))
-                stopped = stop_server(home, True, tell)
-            else:
-                from backend.store.embedded import stop_abandoned
+        ours = home.path == Home.own().path and home.logs.exists()
+        if options.all and ours:
+            stop_everything(home, find(home, options.config), tell)
+            stopped = True
+        elif not (stopped := stop_server(home, options.all, tell)) and ours:
+            from backend.store.embedded import stop_abandoned
 
-                stop_abandoned(home)
+            stop_abandoned(home)
     for line in lines:
         say(line)
     say("corral is down" if stopped else "corral is not running")

@@ -1,0 +1,1 @@
+"""The throwaway cluster of `corral demo`."""

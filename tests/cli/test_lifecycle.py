@@ -1,0 +1,76 @@
+"""Starting and stopping."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.corral import ROOT
+from tests.support.leftovers import is_running, processes_of
+from tests.support.waiting import wait_until
+
+
+def test_jobs_outlive_the_server_and_a_plain_up_finds_the_same_cluster(corral):
+    assert "not running" in corral.cli("down").stdout
+    server = corral.json("up", "--local-nodes", 2)["server_pid"]
+    assert "already running" in corral.cli("up").stdout
+    assert "corral down" in corral.cli("up", "--local-nodes", 3, status=1).stderr
+    id = corral.start("--", "sleep", 600)
+    (process,) = corral.json("ps", id)
+
+    corral.down()
+    assert not is_running(server)
+    assert is_running(process["pid"])
+    assert {(found["subject"], found["status"]) for found in corral.json("doctor")} >= {
+        ("server", "warning"),
+        ("database", "ok"),
+    }
+
+    status = corral.json("up")
+    assert status["agent_pids"].keys() == {"local1", "local2"}
+    assert corral.job(id)["state"] == "Running"
+
+    os.kill(status["server_pid"], signal.SIGKILL)
+    wait_until(lambda: not is_running(status["server_pid"]))
+    corral.down("--all")
+    wait_until(lambda: not processes_of(corral.home.path))
+    assert not any(map(is_running, [process["pid"], *status["agent_pids"].values()]))
+
+
+def test_up_shows_why_the_server_cannot_start_and_remembers_nothing(corral):
+    corral.configure("[cluster]\nnode = 1")
+    assert f"{corral.home.config_file}: cluster.node" in corral.cli("up", status=1).stderr
+    corral.configure(f'[database]\ndsn = "host={corral.folder} password=s3cret"')
+    error = corral.cli("up", "--local-nodes", 2, status=1).stderr
+    assert "dsn" in error
+    assert len(error.splitlines()) <= 2
+    diagnosis = corral.cli("doctor", status=1).stdout
+    assert re.search("^failed +database", diagnosis, re.MULTILINE)
+    assert "s3cret" not in error + diagnosis + corral.log()
+    corral.home.config_file.unlink()
+    assert corral.json("config", "check")["cluster"]["nodes"] == []
+
+
+@pytest.mark.lab
+def test_a_backup_brings_back_what_was_there(corral):
+    kept = corral.up().run("--hold", "--", "true")
+    corral.cli("backup", "saved")
+    corral.run("--hold", "--", "true")
+    assert "corral down" in corral.cli("restore", "saved", status=1).stderr
+    corral.down()
+    corral.cli("restore", "saved")
+    assert [job["id"] for job in corral.up().json("jobs")] == [kept]
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = tmp_path / "corral.service"
+    unit.write_text(
+        (ROOT / "config/corral.service").read_text().replace("/opt/corral/bin/corral", "/bin/true")
+    )
+    result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert result.returncode == 0
+    assert "corral.service" not in result.stderr

@@ -1,0 +1,28 @@
+"""What a cluster has left on this machine."""
+
+from contextlib import suppress
+from pathlib import Path
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return not Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
+    return False
+
+
+def processes_of(folder):
+    """The command lines, by pid, of processes that name `folder` or run in it."""
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            command = (process / "cmdline").read_bytes()
+            traces = command + (process / "environ").read_bytes() + bytes((process / "cwd").readlink())
+            if bytes(folder) in traces:
+                found[int(process.name)] = command.replace(b"\0", b" ")
+    return found
+
+
+def cgroups_of(pid):
+    """The folders of a process's cgroups."""
+    lines = (line.split(":", 2) for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
+    return {Path("/sys/fs/cgroup", names.removeprefix("name="), path[1:]) for _, names, path in lines}
