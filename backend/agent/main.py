@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from .bootstrap import ACCEPTED, LOCK, Failure, own_folder
 from .commands import serve_commands
+from .jobs.service import Jobs
 from .log import log
 from .output import Outputs
 from .runtime import Agent
@@ -22,7 +23,8 @@ from .sampler import Sampler
 def add_parts(agent: Agent) -> None:
     serve_commands(agent)
     Outputs(agent)
-    Sampler(agent)
+    sampler = Sampler(agent)
+    Jobs(agent, sampler)
 
 
 def main() -> None:

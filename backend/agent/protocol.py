@@ -38,11 +38,14 @@ class JobSettings(TypedDict):
     freeze_timeout: float
     cleanup_timeout: float
     max_processes: int
+    tmp_root: str  # holds each job's TMPDIR and node file
 
 
 class HeldJob(TypedDict):
     frozen: bool
+    paused: bool  # frozen by its own memory limit
     started: bool  # its command was started here
+    ended: bool  # and not yet forgotten
     known: bool  # False: a populated cgroup of which the agent has no record
 
 
@@ -148,7 +151,7 @@ class Ended(Tally):
 
 
 class JobReport(TypedDict):
-    """A report of kind `job`."""
+    """A report of kind `job`. A new agent repeats `exited` and `killed` for jobs that were not ended."""
 
     job: str
     what: Literal[

@@ -1,0 +1,111 @@
+"""Finds the best driver, and the one subtree in which it may work."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import NamedTuple, TypedDict
+
+from . import cgroup1, cgroup2
+from .base import Driver
+from .cgroups import read, write
+from .processes import ProcessDriver
+
+_UNIFIED = ""  # stands for the v2 hierarchy among the names of v1's controllers
+
+
+class Site(TypedDict):
+    """A choice, as it is kept for the next agent, which may be started in another cgroup."""
+
+    driver: str
+    roots: dict[str, str]
+
+
+class _Hierarchy(NamedTuple):
+    mount: str
+    own: str  # the folder of this process's cgroup
+
+
+def open_driver(site: Site) -> Driver:
+    if site["driver"] == "cgroup2":
+        return cgroup2.Cgroup2Driver(site["roots"][_UNIFIED])
+    if site["driver"] == "cgroup1":
+        return cgroup1.Cgroup1Driver(site["roots"])
+    return ProcessDriver()
+
+
+def choose_site(name: str, containment: str, configured: str | None, unit: str | None) -> Site:
+    """The subtree is called `name`, in the `configured` cgroup, the agent's delegated `unit`, or its own."""
+    if containment == "processes":
+        return Site(driver="processes", roots={})
+    hierarchies = _hierarchies()
+    if "freezer" in hierarchies:
+        roots = {}
+        for controller in cgroup1.CONTROLLERS:
+            if controller in hierarchies:
+                base = _base(hierarchies[controller], configured)
+                if os.access(base, os.W_OK):
+                    roots[controller] = f"{base}/{name}"
+        if "freezer" in roots:
+            return Site(driver="cgroup1", roots=roots)
+    if _UNIFIED in hierarchies and _kernel() >= (5, 2):  # which brought the freezer
+        delegated = configured or unit
+        base = _base(hierarchies[_UNIFIED], delegated)
+        # systemd takes back, at its next reload, whatever is made in a cgroup that it has not delegated.
+        if os.access(f"{base}/cgroup.procs", os.W_OK) and (delegated or not _systemd_runs()):
+            if delegated:
+                _hand_down_controllers(base)
+            return Site(driver="cgroup2", roots={_UNIFIED: f"{base}/{name}"})
+    if configured:
+        raise OSError(f"cluster.cgroup {configured} is not a cgroup that the agent can write to")
+    return Site(driver="processes", roots={})
+
+
+def _base(hierarchy: _Hierarchy, configured: str | None) -> str:
+    if not configured:
+        return hierarchy.own
+    within = os.path.normpath("/" + configured.removeprefix("/sys/fs/cgroup")).lstrip("/")
+    base = os.path.join(hierarchy.mount, within).rstrip("/")
+    with suppress(OSError):
+        os.mkdir(base)
+        for name in ("cpus", "mems"):  # a new v1 cpuset is empty
+            write(f"{base}/cpuset.{name}", read(f"{os.path.dirname(base)}/cpuset.effective_{name}"))
+    return base
+
+
+def _hand_down_controllers(base: str) -> None:
+    """A cgroup that gives controllers to its children can hold no process itself, unless it is the root."""
+    if os.path.exists(f"{base}/cgroup.type") and read(f"{base}/cgroup.procs"):
+        with suppress(FileExistsError):
+            os.mkdir(f"{base}/agent")
+        for pid in read(f"{base}/cgroup.procs").split():
+            with suppress(ProcessLookupError):
+                write(f"{base}/agent/cgroup.procs", pid)
+    offered = read(f"{base}/cgroup.controllers").split()
+    cgroup2.enable(base, [controller for controller in cgroup2.CONTROLLERS if controller in offered])
+
+
+def _systemd_runs() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def _kernel() -> tuple[int, ...]:
+    return tuple(int(part) for part in os.uname().release.split("-")[0].split(".")[:2])
+
+
+def _hierarchies() -> dict[str, _Hierarchy]:
+    own = {}
+    for line in read("/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        own.update(dict.fromkeys(controllers.split(","), path))
+    found: dict[str, _Hierarchy] = {}
+    for line in read("/proc/self/mountinfo").splitlines():
+        before, _, after = line.partition(" - ")
+        kind, options = after.split(" ")[0], after.split(" ")[-1]
+        if kind in ("cgroup", "cgroup2"):
+            shown, mount = before.split(" ")[3:5]  # a container is shown only a part of the hierarchy
+            for controller in [_UNIFIED] if kind == "cgroup2" else options.split(","):
+                inside = os.path.relpath(own.get(controller, "/"), shown)
+                if controller in own and not inside.startswith("..") and os.path.isdir(f"{mount}/{inside}"):
+                    found.setdefault(controller, _Hierarchy(mount, os.path.normpath(f"{mount}/{inside}")))
+    return found
