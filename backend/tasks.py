@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from threading import Thread
 from typing import Any, TypeVar
 
 from backend.model.errors import CorralError
@@ -46,3 +48,18 @@ async def as_finished(works: Iterable[Coroutine[Any, Any, Result]]) -> AsyncIter
         task.add_done_callback(finished.put_nowait)
     for _ in tasks:
         yield (await finished.get()).result()
+
+
+async def in_own_thread(work: Callable[[], Result]) -> Result:
+    """For long blocking work, which would starve the shared pool and hold up the server's exit."""
+    outcome: Future[Result] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -60,7 +60,7 @@ class Summary(Struct, kw_only=True):
     banner: str | None  # the database or the scheduler is away, so data is stale
 
 
-class Finding(Struct, kw_only=True):
+class Finding(Struct, frozen=True, kw_only=True):
     subject: str  # "database", "scheduler", or a node set
     status: Literal["ok", "warning", "failed"]
     message: str

@@ -1,13 +1,14 @@
 """What the server needs of a cluster, whoever schedules it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 
-from backend.api.jobs import JobAction
+from backend.api.jobs import Exec, JobAction, Submit, TaskOutput
 from backend.api.nodes import NodeAction
 from backend.api.request import Outcome
 from backend.api.server import Finding
 from backend.model.callers import Caller
+from backend.model.errors import CorralError
 from backend.model.events import Event
 from backend.model.jobs import Job, Task, Usage
 from backend.store.ledger import Ledger, no_such_job
@@ -54,6 +55,12 @@ class Cluster(ABC):
         """As `Session.refusals`."""
         return {} if caller.admin else {name: f"only an admin may {to}" for name, to in ADMIN_ONLY.items()}
 
+    def must_allow(self, caller: Caller, *actions: str) -> None:
+        refusals = self.refusals(caller)
+        for action in actions:
+            if action in refusals:
+                raise CorralError(refusals[action])
+
     def may_see(self, caller: Caller, job: Job) -> bool:
         return True
 
@@ -94,7 +101,25 @@ class Cluster(ABC):
     async def tasks(self, job: Job) -> tuple[Task, ...]:
         return job.tasks
 
-    # Actions
+    # Actions. A cluster that lacks the first three lists them in `refusals`.
+
+    async def submit(self, caller: Caller, request: Submit) -> Job:
+        raise self._not_ours()
+
+    def run_step(self, caller: Caller, job: Job, request: Exec) -> AsyncIterator[TaskOutput]:
+        raise self._not_ours()
+
+    def attach(
+        self, caller: Caller, job: Job, size: tuple[int, int], inputs: AsyncIterable[object]
+    ) -> AsyncIterator[TaskOutput]:
+        raise self._not_ours()
+
+    def _not_ours(self) -> CorralError:
+        return CorralError(f"corral is attached to {self.kind}, which alone starts work here")
+
+    async def end_all_jobs(self, caller: Caller) -> int:
+        """Kills the jobs that corral itself runs, and says how many there were."""
+        return 0
 
     @abstractmethod
     def act_on_jobs(self, caller: Caller, jobs: list[Job], action: JobAction) -> AsyncIterator[Outcome]: ...

@@ -35,6 +35,7 @@ class Jobs(Section, kw_only=True):
     freeze_timeout: Duration = Duration(10)
     cleanup_timeout: Duration = Duration(30)
     max_processes: Positive = 32768  # of a job on a node
+    tmp_root: str = "/tmp"  # on each node; holds each job's TMPDIR
     temp_uids: tuple[Positive, Positive] | None = None  # first and last
 
 
