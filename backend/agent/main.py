@@ -18,6 +18,7 @@ from .log import log
 from .output import Outputs
 from .runtime import Agent
 from .sampler import Sampler
+from .systemd import Unit
 
 
 def add_parts(agent: Agent) -> None:
@@ -40,6 +41,9 @@ def main() -> None:
         own_folder(agent.state, 0o700)
     except (Failure, OSError) as error:
         agent.warnings.append(f"the agent has no folder that outlives a reboot: {error}")
+    unit = Unit(agent)
+    if setup["systemd"]:
+        unit.enter()
     add_parts(agent)
     listener = socket.socket(fileno=setup["listener"])
     listener.set_inheritable(False)
@@ -49,6 +53,7 @@ def main() -> None:
     agent.run()
     if agent.stopped_for_good:
         _remove_folders(agent)
+        unit.leave()
     os._exit(0)  # workers may be stuck
 
 

@@ -62,9 +62,21 @@ class Limits(TypedDict):
     time: float | None  # of running, counted from `start` on the first node and from `prepare` on the others
 
 
+FEW_HOSTS = 64  # in a larger job, only the first node is told of the others
+
+
+class JobHost(TypedDict):
+    """How the server reaches a node, and the host key that it has verified."""
+
+    address: str
+    port: int
+    key: str
+
+
 class JobKey(TypedDict):
     private: str
     public: str
+    hosts: dict[str, JobHost]
 
 
 class Prepare(TypedDict):

@@ -3,11 +3,12 @@
 import asyncio
 import resource
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from backend.agent.package import Package
+from backend.agent.protocol import FEW_HOSTS, JobHost
 from backend.api.nodes import HostKey
 from backend.config.home import Home
 from backend.config.schema import Settings
@@ -113,6 +114,12 @@ class Fleet:
         """Seconds by which the node's clock is ahead of the server's."""
         member = self._members.get(node)
         return member.clock_offset if member else 0.0
+
+    def job_hosts(self, nodes: Sequence[str], told: str) -> dict[str, JobHost]:
+        """What one of a job's nodes needs in order to reach the others with the job's key."""
+        known = {} if self.is_local else self._ssh.hosts
+        names = nodes if len(nodes) <= FEW_HOSTS or told == nodes[0] else [told]
+        return {name: known[name] for name in names if name in known}
 
     async def call(
         self,

@@ -24,6 +24,10 @@ def entry_name(host: str, port: int | None) -> str:
     return host.lower() if port in (None, SSH_PORT) else f"[{host.lower()}]:{port}"
 
 
+def key_text(key: SSHKey) -> str:
+    return " ".join(key.export_public_key().decode().split()[:2])
+
+
 def file_version(path: str | Path) -> tuple[int, int, int] | None:
     try:
         found = os.stat(path)
@@ -100,9 +104,7 @@ class KnownHosts:
         """Replaces corral's entries for those names."""
         lines = self._own.read_text(errors="replace").splitlines() if self._own.exists() else []
         lines = [line for line in lines if line.partition(" ")[0] not in keys]
-        lines += [
-            " ".join([name, *key.export_public_key().decode().split()[:2]]) for name, key in keys.items()
-        ]
+        lines += [f"{name} {key_text(key)}" for name, key in keys.items()]
         draft = self._own.with_suffix(".new")
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o644), "w") as file:
             file.write("".join(f"{line}\n" for line in lines))

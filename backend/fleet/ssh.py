@@ -8,11 +8,12 @@ from pathlib import Path
 import asyncssh
 
 from backend.agent.package import Package
+from backend.agent.protocol import JobHost
 from backend.api.nodes import HostKey
 from backend.config.schema import Settings
 from backend.fleet.dialer import Dialer
 from backend.fleet.errors import ConnectFailure
-from backend.fleet.known_hosts import KnownHosts
+from backend.fleet.known_hosts import KnownHosts, key_text
 from backend.fleet.pipe import KEPT_NOISE, MAX_NOISE, Pipe
 from backend.fleet.trust import Trust
 from backend.model.text import printable
@@ -80,6 +81,7 @@ class SshTransport:
         self._settings = settings
         self._known_hosts = KnownHosts(own_known_hosts)
         self._dialer = Dialer(settings, self._known_hosts)
+        self.hosts: dict[str, JobHost] = {}
 
     async def open(self, node: str) -> Pipe:
         config = self._settings.config
@@ -103,6 +105,9 @@ class SshTransport:
         except BaseException:
             connection.abort()
             raise
+        if key := connection.get_server_host_key():
+            address, port = connection.get_extra_info("host"), connection.get_extra_info("port")
+            self.hosts[node] = JobHost(address=address, port=port, key=key_text(key))
         connection.set_keepalive(0)  # from here on, the agent's heartbeat does it
         return pipe
 
