@@ -2,7 +2,9 @@
 
 import grp
 import os
+import re
 import tomllib
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -60,9 +62,18 @@ def _parse(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise CorralError(f"{path}: nested too deeply; is it the configuration?") from None
     except ValueError as error:
-        raise CorralError(
-            f'{path}: not valid TOML: {error}\nWrite each line as key = "value" or [section], each key once.'
-        ) from None
+        raise CorralError(f"{path}: not valid TOML: {error}\n{_toml_advice(text, str(error))}") from None
+
+
+def _toml_advice(text: str, error: str) -> str:
+    """Never quotes the line, which may hold a password."""
+    if place := re.search(r"line (\d+), column (\d+)", error):
+        char = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not char.isascii():
+            return (
+                f"There is a {unicodedata.name(char, 'strange character').lower()} there; retype it in ASCII."
+            )
+    return 'Write each line as key = "value" or [section], and each key once.'
 
 
 def _beside(config_file: Path, name: str) -> str:

@@ -13,9 +13,9 @@ from backend.model.units import parse_duration, parse_size
 
 _FORMS = {
     str: "text in quotes",
-    int: "a whole number, without quotes",
-    float: "a number, without quotes",
-    bool: "true or false, without quotes",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
     Size: 'a size such as "4G"',
     Duration: 'a duration such as "90s"',
 }
@@ -55,7 +55,7 @@ def read(value: Any, kind: Any, key: str = "") -> Any:
     if isinstance(value, str) and "\0" in value:
         raise BadKey(key, "holds a NUL character; remove it")
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, kind, strict=False)  # "10" is as good as 10
     except msgspec.ValidationError as error:
         raise BadKey(key, f"must be {_form(kind) or error}") from None
 

@@ -68,6 +68,8 @@ class Command:
 
     def parse(self, name: str, words: list[str]) -> Options:
         parser = self._parser(name)
+        if any(argument.settings.get("metavar") == "FILTER" for argument in self.arguments):
+            words = [self._as_filter_term(word) for word in words]
         if not self.program:
             options, extra = parser.parse_known_intermixed_args(words)
         elif "--" in words:
@@ -89,13 +91,22 @@ class Command:
             raise UsageError("an argument is not UTF-8 text")
         return options
 
+    def _as_filter_term(self, word: str) -> str:
+        """`-idle` turns a term round, as `!idle` does, but argparse would take it for an option."""
+        negation = len(word) > 2 and word[0] == "-" and word[1] != "-" and f"-{word}" not in self.long_options
+        return f"!{word[1:]}" if negation else word
+
+    @property
+    def long_options(self) -> list[str]:
+        names = (name for argument in (*self.arguments, CONFIG) for name in argument.names)
+        return ["--help", *(name for name in names if name.startswith("--"))]
+
     def _explain(self, word: str) -> str:
         if not word.startswith("-"):
             return "put -- before the command to run" if self.program else f"unexpected argument {word!r}"
         from difflib import get_close_matches
 
-        known = [name for argument in self.arguments for name in argument.names if name.startswith("--")]
-        close = get_close_matches(word.partition("=")[0], known, n=1)
+        close = get_close_matches(word.partition("=")[0], self.long_options, n=1)
         return f"unknown option {word}" + (f"; did you mean {close[0]}?" if close else "")
 
     def _parser(self, name: str) -> ArgumentParser:

@@ -105,6 +105,7 @@ def test_words_are_read_as_people_type_them():
     assert parse("run -- env -- --json").program == ["env", "--", "--json"]
     assert parse("exec 7 --tasks 2 ls -l").program == ["ls", "-l"]
     assert parse("--json kill 1 --config c 2").ids == ["1", "2"]
+    assert parse("jobs -a -at-limit -user:root").filter == ["!at-limit", "!user:root"]
     assert parse("wait 1 --state RUNNING --timeout 2m").timeout == 120
     assert parse("node state n1 dead").state == "Dead"
     assert [parse(f"signal {name} 1").signal for name in ("term", "SIGTERM", "15")] == [15] * 3

@@ -39,7 +39,7 @@ def file(tmp_path):
         ("[cluster]\nkind = 'pbs'", "use one of native, slurm, oar"),
         (
             "[cluster]\njobs_per_cpu = 0",
-            "cluster.jobs_per_cpu: must be a whole number, without quotes, at least 1",
+            "cluster.jobs_per_cpu: must be a whole number, at least 1",
         ),
         ("[cluster]\nnodes = ['n[1-']", "cluster.nodes: 'n[1-' is not a node set"),
         ("[cluster]\nnodes = ['n[1-999999999]']", "more than 100,000 nodes"),
@@ -60,6 +60,8 @@ def file(tmp_path):
         ("[[queues]]\nname = 'a'\nnodes = 'x[1-2]'", "queues[1].nodes: x[1-2] is not in cluster.nodes"),
         ("[[devices]]\nname = 'g'\npaths = ['nvidia0']", "devices[1].paths: must be full paths"),
         ("[cluster]\nkind = slurm", "line 2"),
+        ("[cluster]\nkind\xa0= 'oar'", "no-break space"),
+        ("[cluster]\nkind = \u201coar\u201d", "left double quotation mark"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("#" * 2_000_000, "larger than 1 MiB"),
         ("# café".encode("latin-1"), "save it as UTF-8"),
@@ -79,6 +81,7 @@ def test_values_are_read_as_people_write_them(file):
         [cluster]
         nodes = "n[01-02], n05"
         transport = " SSH "
+        jobs_per_cpu = "2"
         [jobs]
         kill_grace = "1 min"
         [history]
@@ -90,6 +93,7 @@ def test_values_are_read_as_people_write_them(file):
     config = load(file(text.replace("\n", "\r\n")))
     assert (config.cluster.nodes, config.cluster.transport) == (("n[01-02], n05",), "ssh")
     assert (config.jobs.kill_grace, config.history.max_size) == (60, 2 << 30)
+    assert config.cluster.jobs_per_cpu == 2
     assert [check.name for check in config.health.checks] == ["one"]
 
 

@@ -72,9 +72,10 @@ def _candidates(before: list[str], current: str) -> Iterable[str]:
         return (known.split()[1] for known in catalogue.LISTED if known.startswith(f"{name} "))
     if name not in catalogue.LISTED:
         return ()
-    arguments = (*catalogue.load(name).arguments, CONFIG)
+    chosen = catalogue.load(name)
     if current.startswith("-"):
-        return ["--help", *(word for argument in arguments for word in argument.names if word[:2] == "--")]
+        return chosen.long_options
+    arguments = (*chosen.arguments, CONFIG)
     valued = {
         word: argument for argument in arguments if "metavar" in argument.settings for word in argument.names
     }

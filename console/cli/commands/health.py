@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from backend.api.health import CheckNodes, CommandResult, ExecOnNodes, HealLine, HealNodes
 from backend.model.nodesets import fold, natural_key
+from backend.model.units import count_of
 from console import words
 from console.cli.asking import stream
 from console.cli.command import JSON, NODES, Argument, Options, command, flag
@@ -24,7 +25,7 @@ def check(options: Options) -> int:
     with progress("checking") as shown:
         for checked in stream(CheckNodes(nodes=options.nodes)):
             reports.append(checked)
-            shown.text = f"checked {words.count(len(reports), 'node')}"
+            shown.text = f"checked {count_of(len(reports), 'node')}"
     reports.sort(key=lambda checked: natural_key(checked.node))
     if options.json:
         show_json(reports)
@@ -92,7 +93,7 @@ def exec_on_nodes(options: Options) -> int:
             ExecOnNodes(nodes=options.nodes, command=options.program, timeout=options.timeout)
         ):
             results.append(result)
-            shown.text = f"{words.count(len(results), 'node')} answered"
+            shown.text = f"{count_of(len(results), 'node')} answered"
     results.sort(key=lambda result: natural_key(result.node))
     if options.json:
         show_json_pages([results])
@@ -111,5 +112,5 @@ def _show_grouped(results: list[CommandResult]) -> None:
             complain(f"{fold(nodes)}: {output.decode(errors='replace').strip()}")
             continue
         ending = f", exit status {words.exit_status(status)}" if status else ""
-        say(f"--- {fold(nodes)} ({words.count(len(nodes), 'node')}{ending}) ---", RED if status else BOLD)
+        say(f"--- {fold(nodes)} ({count_of(len(nodes), 'node')}{ending}) ---", RED if status else BOLD)
         sink.write(output + b"\n" if output and not output.endswith(b"\n") else output, last=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from backend.api.jobs import JobDetail, ListProcesses, Process, ShowJob
 from backend.model.jobs import Share, Task
 from backend.model.nodesets import fold, natural_key
-from backend.model.units import format_cpu_list, format_duration
+from backend.model.units import count_of, format_cpu_list, format_duration
 from console import words
 from console.cli.asking import call
 from console.cli.command import JOB, JSON, Options, command
@@ -44,7 +44,7 @@ def _as_data(detail: JobDetail) -> dict[str, object]:
 
 def _identity(detail: JobDetail) -> Iterator[tuple[str, str | None]]:
     row = detail.row
-    yield "Job", row.id + (f" ({words.count(row.array_size, 'task')})" if row.array_size > 1 else "")
+    yield "Job", row.id + (f" ({count_of(row.array_size, 'task')})" if row.array_size > 1 else "")
     yield "Name", row.name
     yield "User", row.user
     yield "Queue", row.queue
@@ -62,7 +62,7 @@ def _identity(detail: JobDetail) -> Iterator[tuple[str, str | None]]:
 
 def _resources(detail: JobDetail) -> Iterator[tuple[str, str | None]]:
     row, ask = detail.row, detail.ask
-    asked = [words.count(ask.nodes, "node"), words.count(ask.cpus, "CPU")]
+    asked = [count_of(ask.nodes, "node"), count_of(ask.cpus, "CPU")]
     asked += [
         f"{words.size(size)} {kind}" for kind, size in (("memory", ask.mem), ("virtual", ask.vmem)) if size
     ]
@@ -95,7 +95,7 @@ def _times(detail: JobDetail) -> Iterator[tuple[str, str | None]]:
     if row.time_limit is not None:
         left = "" if row.time_left is None or row.ended else f", {words.duration(row.time_left)} left"
         yield "Walltime", words.duration(row.time_limit) + left
-    yield "Suspended", words.count(len(detail.pauses), "time") if detail.pauses else None
+    yield "Suspended", count_of(len(detail.pauses), "time") if detail.pauses else None
 
 
 def _show_tasks(tasks: tuple[Task, ...]) -> None:
@@ -122,7 +122,7 @@ def _seconds(value: float | None) -> str:
 def _efficiency(detail: JobDetail) -> Iterator[tuple[str, str | None]]:
     row, usage = detail.row, detail.usage
     yield "Ran for", _seconds(row.run_seconds) + (", not counting suspensions" if detail.pauses else "")
-    yield "CPU time", f"{_seconds(row.cpu_seconds)} on {words.count(row.cpus, 'CPU')}"
+    yield "CPU time", f"{_seconds(row.cpu_seconds)} on {count_of(row.cpus, 'CPU')}"
     limit = (
         f" of {words.size(row.mem_limit * len(row.nodes))}" if row.mem_limit and row.nodes else ", no limit"
     )

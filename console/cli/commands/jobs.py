@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from backend.api.jobs import JobRow, ListJobs
+from backend.model.units import count_of
 from console import words
 from console.cli.asking import filter_text, stream
 from console.cli.command import JSON, Argument, Options, command, flag
@@ -25,7 +26,7 @@ def _worded(word: Callable[[Value], str], values: Iterable[Value]) -> list[str]:
 def _remark(job: JobRow) -> str:
     if not (job.flags or job.stale or job.forecast or job.array_size > 1):
         return job.reason
-    tasks = words.count(job.array_size, "task") if job.array_size > 1 else ""
+    tasks = count_of(job.array_size, "task") if job.array_size > 1 else ""
     return "; ".join(filter(None, (tasks, job.reason, words.flags(job), job.forecast)))
 
 

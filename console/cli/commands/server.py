@@ -86,7 +86,7 @@ def down(options: Options) -> None:
             from backend.store.embedded import stop_abandoned
 
             stop_abandoned(home)
-    for line in lines:
+    for line in lines if options.all else ():
         say(line)
     say("corral is down" if stopped else "corral is not running")
 

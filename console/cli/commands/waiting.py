@@ -14,7 +14,8 @@ from console.cli.values import one_of, seconds
 
 
 def _described(job: JobRow) -> str:
-    return f"job {job.id} is {words.job_state(job)}" + (f": {job.reason}" if job.reason else "")
+    says_more = job.reason.lower() not in ("", job.state.lower())
+    return f"job {job.id} is {words.job_state(job)}" + (f": {job.reason}" if says_more else "")
 
 
 def _wait(id: str, state: JobState | None, timeout: float | None) -> JobRow:
