@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 from . import procfs
 from .process_tally import DiskTally, MemoryTally, Table, WorkTally, virtual_size
-from .procfs import TICKS_PER_SECOND, KeptFile, number_after
+from .procfs import PAGE, TICKS_PER_SECOND, KeptFile, number_after
 
 Usage = dict[str, "float | None"]  # the fields of the model's Usage
 Memory = tuple[int, int, "int | None", "int | None"]  # memory, cache, swap, major faults
+_HUGE_PAGE = PAGE * (PAGE // 8)  # what one page of page table spans
 
 
 class Reading(NamedTuple):
@@ -159,6 +160,7 @@ class _CgroupCounters(Counters):
     """A controller that is missing when this is made is made up for from /proc."""
 
     _MEMORY_KEYS: tuple[bytes, ...]  # anonymous, file (which includes shared), shared, major faults
+    _FAULTS_KEY: bytes
 
     def __init__(self, members: str, files: dict[str, str]) -> None:
         super().__init__()
@@ -170,7 +172,7 @@ class _CgroupCounters(Counters):
         self._pick: Callable[[list[bytes]], tuple[bytes, ...]] | None = None
         self._stat = b""
         self._high_water = self._number("peak") or 0  # what cache was in it is unknown
-        self._cache = self._most_cache = 0
+        self._cache = self._most_cache = self._faulted = 0
 
     def pids(self) -> list[int]:
         found: set[int] = set()
@@ -242,16 +244,26 @@ class _CgroupCounters(Counters):
         return self._seen(anonymous + shared), cached, self._swap(), faults
 
     def _catch_peak(self) -> None:
-        """Finds a peak between two readings in the kernel's high-water mark, which includes cache."""
+        """Finds a peak between two readings in the kernel's high-water mark.
+
+        The mark includes cache, even of a file that came and went unseen; so no more of its rise is believed
+        than page faults can have brought in.
+        """
         mark = self._number("peak")
         if mark and mark > self._high_water and self._read_memory():
             self._high_water = mark
-            self._seen(max(0, mark - self._most_cache - self._kernel_memory()))
-        self._most_cache = self._cache
+            possible = (self.mem_peak or 0) + self._faulted_in() - self._faulted
+            self._seen(max(0, min(possible, mark - self._most_cache - self._kernel_memory())))
+        self._most_cache, self._faulted = self._cache, self._faulted_in()
+
+    def _faulted_in(self) -> int:
+        small = number_after(self._stat, self._FAULTS_KEY) or 0
+        return small * PAGE + (number_after(self._stat, b"\nthp_fault_alloc ") or 0) * _HUGE_PAGE
 
 
 class Cgroup2Counters(_CgroupCounters):
     _MEMORY_KEYS = (b"anon", b"file", b"shmem", b"pgmajfault")
+    _FAULTS_KEY = b"\npgfault "
 
     def __init__(self, path: str) -> None:
         names = {
@@ -298,6 +310,7 @@ class Cgroup1Counters(_CgroupCounters):
     """Disk traffic comes from /proc: v1's blkio misses buffered writes."""
 
     _MEMORY_KEYS = (b"total_rss", b"total_cache", b"total_shmem", b"total_pgmajfault")
+    _FAULTS_KEY = b"\ntotal_pgfault "
 
     def __init__(self, paths: dict[str, str]) -> None:
         names = {

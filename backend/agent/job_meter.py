@@ -22,6 +22,7 @@ _RATES = (  # of Details, in its order: the metric and its scale
     ("pressure_io", 100),
 )
 _SHORTEST = 0.25  # seconds; /proc counts CPU time in hundredths, so a shorter interval gives noise
+_USAGE_EVERY = 10.0
 _PROCESS_VIEW_LIFE = 5.0
 
 
@@ -39,6 +40,7 @@ class JobMeter:
         self._reading: tuple[float, Reading] = now, counters.read()
         self._details: tuple[float, Details] = now, counters.details()
         self._survey: tuple[float, Survey] | None = None
+        self._noted: tuple[float, int | None] = now - _USAGE_EVERY, None
         self._view_lock = threading.Lock()
         self._view: tuple[float, dict[int, procfs.Process], list[list[object]]] = (0.0, {}, [])
 
@@ -82,6 +84,14 @@ class JobMeter:
         self._survey = now, survey
         self._raise_totals({"read_bytes": survey.read_bytes, "written_bytes": survey.written_bytes})
         return {metric: value for metric, value in values.items() if value is not None}
+
+    def usage_is_due(self, now: float) -> bool:
+        """Whether to note it again, for the next report or the next agent."""
+        then, peak = self._noted
+        due = now - then >= _USAGE_EVERY or peak != self.counters.mem_peak
+        if due:
+            self._noted = now, self.counters.mem_peak
+        return due
 
     def last_usage(self) -> Usage:
         """From what has been read already."""

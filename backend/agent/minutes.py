@@ -97,7 +97,12 @@ class Minutes:
     def add(self, record: Record, usage: dict[str, Usage]) -> None:
         time = record[0] - record[0] % 60
         with self._lock:
-            minute = self._open.get(time) or self._open.setdefault(time, OpenMinute(time))
+            minute = self._open.get(time)
+            if minute is None:
+                usage = {
+                    label: known for label, known in self.known_usage().items() if label in record[1]
+                } | usage
+                minute = self._open[time] = OpenMinute(time)
             minute.records.append(record)
             minute.usage.update(usage)
             self._write(time, (record, usage))
@@ -109,7 +114,7 @@ class Minutes:
     def known_usage(self) -> dict[str, Usage]:
         return {
             label: usage
-            for minute in self.open()
+            for _, minute in sorted(self._open.items())
             for label, usage in minute.usage.items()
             if label not in minute.left
         }

@@ -142,20 +142,21 @@ class Sampler:
                 row = meter.sample(now)
             if row:
                 rows[label] = row
-                cpu, spent = row[0], round(meter.cpu_seconds * 1000)
-                jobs.append((label, cpu and round(cpu * 1000), row[1], spent, meter.counters.mem_peak))
+                spent = round(meter.cpu_seconds * 1000)
+                jobs.append((label, _milli(row[0]), row[1], spent, meter.counters.mem_peak))
         cores, loads, forks = self._node.cpu(elapsed)
         total, mem, cache, swap = self._node.memory()
         rows[NODE] = cores and round(cores, 3), mem, cache, swap, None
         stamp = now + self._clock.offset
-        self._agent.push("tick", (round(stamp, 3), cores and round(cores * 1000), mem, total, loads, jobs))
+        self._agent.push("tick", (round(stamp, 3), _milli(cores), mem, total, loads, jobs))
 
         network = self._node.network(elapsed)
         further = [(NODE, network if forks is None else {"forks": forks, **network})]
         usage = {}
         for meter in self._next_in_turn(list(meters.values())):
             further.append((meter.label, meter.details(now)))
-            usage[meter.label] = meter.last_usage()
+            if meter.usage_is_due(now):
+                usage[meter.label] = meter.last_usage()
         while self._noted:
             further.append(self._noted.popleft())
         self._minutes.add((int(stamp), rows, further, loads), usage)
@@ -242,3 +243,7 @@ class Sampler:
     def _processes(self, call: Call, label: str) -> list[list[object]]:
         meter = self._meters.get(label)
         return meter.processes() if meter else []
+
+
+def _milli(cores: float | None) -> int | None:
+    return None if cores is None else round(cores * 1000)

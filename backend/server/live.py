@@ -74,8 +74,8 @@ class Part(Feed):
         usage, pushed = self.reported, self.cpu_milliseconds / 1000
         spent = usage.cpu_seconds or 0
         if pushed > spent:
-            system = (usage.cpu_system or 0) * pushed / spent if spent else 0.0
-            usage = replace(usage, cpu_user=pushed - system, cpu_system=system)
+            system = (usage.cpu_system or 0) * pushed / spent if spent else None
+            usage = replace(usage, cpu_user=pushed - (system or 0), cpu_system=system)
         return replace(usage, mem_peak=max(usage.mem_peak or 0, self.mem_peak or 0) or None)
 
     def term(self, channel: int, start: int, end: int) -> Series:

@@ -92,11 +92,17 @@ with open({str(tmp_path / "file")!r}, 'w+b') as file:
     mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     for at in range(0, 96 * MIB, 4096): mapped[at]
 ready(open('/proc/self/status').read().split('RssShmem:')[1].split()[0])
+with open(file.name + '.passing', 'wb') as passing:
+    for _ in range(64): passing.write(bytes(MIB))
+os.unlink(passing.name)
+ready()
 """
     workload = start(driver, code)
     if workload.proceed() != ["0"]:
         pytest.skip("files in the temporary folder are shared memory, not cache")
     assert workload.counters.exceeds(16 * MIB) is None
+    assert workload.counters.usage()["mem_peak"] < 16 * MIB
+    workload.proceed()
     assert workload.counters.usage()["mem_peak"] < 16 * MIB
     if not workload.counters.walks:
         assert workload.counters.read().cache >= 90 * MIB
@@ -156,7 +162,14 @@ ctypes.CDLL(None).pthread_exit(None)
 
 @pytest.mark.parametrize("driver", ["cgroup1", "cgroup2"])
 def test_a_peak_between_two_readings_is_found(start, driver):
-    workload = start(driver, "data = b'x' * (80 * MIB); del data; ready()")
+    code = """
+data = mmap.mmap(-1, 80 * MIB, flags=mmap.MAP_PRIVATE)
+if not os.path.exists('/sys/fs/cgroup/cgroup.procs'): data.madvise(mmap.MADV_NOHUGEPAGE)  # v1 counts none
+for at in range(0, 80 * MIB, 4096): data[at] = 1
+data.close()
+ready()
+"""
+    workload = start(driver, code)
     if workload.counters.walks:
         pytest.skip("no memory controller here")
     before = workload.counters.memory()

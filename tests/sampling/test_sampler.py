@@ -102,7 +102,13 @@ def test_a_job_is_pushed_reported_and_inherited_by_the_next_agent(agents):
 
 def test_a_job_whose_files_hang_delays_neither_the_heartbeat_nor_other_jobs(agents):
     hang, released = threading.Event(), threading.Event()
-    stuck = ProcessCounters(lambda: [] if not hang.is_set() or released.wait() else [])
+
+    def pids():
+        if hang.is_set():
+            released.wait()
+        return []
+
+    stuck = ProcessCounters(pids)
     agent = agents()
     with Workload("processes", "") as workload:
         agent.sampler.track("stuck", stuck)
