@@ -99,16 +99,25 @@ def _with_own_word(state: str, own: str | None) -> str:
     return f"{state} ({own})" if own and own.lower() != state.lower() else state
 
 
+def telling_flags(job: JobRow) -> list[str]:
+    """Without those that another implies."""
+    implied = {"underused": "idle", "near-limit": "at-limit"}
+    return [flag for flag in job.flags if implied.get(flag) not in job.flags]
+
+
 def flags(job: JobRow) -> str:
-    return " ".join((*job.flags, *["stale"] * job.stale))
+    return " ".join((*telling_flags(job), *["stale"] * job.stale))
 
 
 def exit_status(status: int | None) -> str:
     """`0`, `137 (SIGKILL)`."""
     if status is None:
         return UNKNOWN
-    name = next((number.name for number in signal.Signals if number == status - 128), None)
-    return f"{status} ({name})" if name else str(status)
+    return f"{status} ({signal_name(status - 128)})" if 128 < status < 160 else str(status)
+
+
+def signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
 def efficiency(used: Efficiency) -> str:

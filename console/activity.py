@@ -1,0 +1,58 @@
+"""What the user has done, with the progress and the result of each action."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+KEPT_RUNS = 20
+KEPT_NOTES = 2000
+
+
+class Note(NamedTuple):
+    target: str
+    text: str
+    roles: str = ""
+    ok: bool | None = None  # set on a target's result
+
+
+@dataclass
+class Run:
+    title: str
+    expected: int | None
+    started: float = field(default_factory=time.time)
+    notes: deque[Note] = field(default_factory=lambda: deque(maxlen=KEPT_NOTES))
+    failures: deque[Note] = field(default_factory=lambda: deque(maxlen=KEPT_NOTES))  # those that scrolled out
+    done: int = 0
+    failed: int = 0
+    over: bool = False
+
+    def add(self, note: Note) -> None:
+        if len(self.notes) == KEPT_NOTES and self.notes[0].ok is False:
+            self.failures.append(self.notes[0])
+        self.notes.append(note)
+        self.done += note.ok is True
+        self.failed += note.ok is False
+
+    @property
+    def progress(self) -> str:
+        if self.over:
+            counts = [f"{self.done:,} done"] * bool(self.done) + [f"{self.failed:,} failed"] * bool(
+                self.failed
+            )
+            return ", ".join(counts) or "done"
+        if self.expected and self.expected > 1:
+            return f"{self.done + self.failed:,} of {self.expected:,}…"
+        return "working…"
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.runs: deque[Run] = deque(maxlen=KEPT_RUNS)
+        self.open = False
+        self.on_change: Callable[[], None] = lambda: None
+
+    def begin(self, title: str, expected: int | None) -> Run:
+        self.runs.append(Run(title, expected))
+        return self.runs[-1]

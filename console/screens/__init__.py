@@ -1,0 +1,1 @@
+"""The screens: which panes there are, and where they go at each size."""

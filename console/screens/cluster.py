@@ -1,0 +1,126 @@
+"""The cluster as a whole. Its six views are arrangements of the same panes, which keep their cursors."""
+
+from textual.geometry import Region
+
+from backend.api.jobs import Grouping
+from console.actions import Handlers
+from console.desk import Desk
+from console.screens.view import Tiles, View, beside, stacked
+from console.widgets.events import EventsTable
+from console.widgets.graphs import GraphsPane, Subject
+from console.widgets.jobs import GroupsTable, JobsTable
+from console.widgets.node_map import MapPane, TroublesTable
+from console.widgets.nodes import NodesTable, QueuesTable
+from console.widgets.pane import Pane
+
+WIDE = 200
+NEXT_GROUPING: dict[Grouping | None, Grouping | None] = {None: "user", "user": "queue", "queue": None}
+
+
+class ClusterView(View):
+    def __init__(self, desk: Desk) -> None:
+        self.jobs = JobsTable(desk)
+        self.groups = GroupsTable(desk, self.jobs)
+        self.node_table = NodesTable(desk)
+        self.node_map = MapPane(desk)
+        self.troubles = TroublesTable(desk)
+        self.queues = QueuesTable(desk)
+        self.events = EventsTable(desk)
+        graphs = GraphsPane(desk)
+        panes = (
+            self.jobs,
+            self.groups,
+            self.node_table,
+            self.node_map,
+            self.troubles,
+            self.queues,
+            self.events,
+        )
+        super().__init__(desk, graphs, [*panes, graphs])
+        self.tab = "overview"
+        self._graphed: Pane = self.jobs  # the pane whose cursor the graphs follow
+        self.jobs.on_select = self.node_table.on_select = self.node_map.on_select = self._follow_cursor
+
+    @property
+    def _job_list(self) -> Pane:
+        return self.groups if self.groups.by else self.jobs
+
+    def _follow_cursor(self) -> None:
+        job, node = self.jobs.selected, self.node_table.selected
+        if self._graphed is self.jobs:
+            self.graphs.follow(Subject("job", job.id) if job else None)
+        else:
+            name = self.node_map.selected if self._graphed is self.node_map else node and node.name
+            self.graphs.follow(Subject("node", name) if name else None)
+
+    def activate(self, pane: Pane) -> None:
+        if pane in (self.jobs, self.node_table, self.node_map):
+            self._graphed = pane
+            self._follow_cursor()
+        super().activate(pane)
+
+    def open_tab(self, tab: str, filter: str | None) -> None:
+        self.tab, self.enlarged = tab, False
+        if filter is not None and tab == "jobs":
+            self.groups.group_by(None)
+            self.jobs.set_filter(filter)
+        elif filter is not None and tab == "nodes":
+            self.node_table.set_filter(filter)
+        first = {"nodes": self.node_table, "map": self.node_map, "queues": self.queues, "events": self.events}
+        self.activate(first.get(tab, self._job_list))
+
+    def _regroup(self) -> None:
+        self.groups.group_by(NEXT_GROUPING[self.groups.by])
+        self.activate(self._job_list)
+
+    def handlers(self) -> Handlers:
+        return super().handlers() | ({"group": self._regroup} if self.current is self._job_list else {})
+
+    def tiles(self, body: Region) -> Tiles:
+        match self.tab:
+            case "jobs":
+                return self._over_graphs(self._job_list, body)
+            case "nodes":
+                return self._with_troubles(self.node_table, body)
+            case "map":
+                return self._with_troubles(self.node_map, body)
+            case "queues":
+                return {(self.queues,): body}
+            case "events":
+                return {(self.events,): body}
+        return self._overview(body)
+
+    def _overview(self, body: Region) -> Tiles:
+        jobs, graphs, nodes, events = self._job_list, self.graphs, self.node_table, self.events
+        if body.height < 18:
+            top, bottom = stacked(body, 1, 1)
+            return {(jobs,): top, (nodes, graphs, events): bottom}
+        if body.width >= WIDE:
+            top, middle, bottom = stacked(body, 9, 5, 6)
+            left, right = beside(middle, 5, 3)
+            nodes_area, events_area = beside(bottom, 1, 1)
+            return {
+                (jobs,): top,
+                (nodes,): nodes_area,
+                (graphs,): left,
+                (self.node_map,): right,
+                (events,): events_area,
+            }
+        top, middle, bottom = stacked(body, 8, 6, 6)
+        left, right = beside(bottom, 1, 1)
+        return {(jobs,): top, (nodes,): left, (graphs,): middle, (events,): right}
+
+    def _over_graphs(self, pane: Pane, body: Region) -> Tiles:
+        if body.height < 24:
+            return {(pane,): body}
+        top, bottom = body.split_horizontal(-min(16, body.height // 3))
+        return {(pane,): top, (self.graphs,): bottom}
+
+    def _with_troubles(self, pane: Pane, body: Region) -> Tiles:
+        """The nodes that are out get room only while there are some."""
+        summary = self.desk.summary
+        out = summary.drained + sum(summary.nodes.values()) - summary.nodes.get("Alive", 0) if summary else 0
+        if not out or body.height < 14:
+            return self._over_graphs(pane, body)
+        rest, strip = body.split_horizontal(-min(body.height // 5 + (pane is self.node_table), 3 + out, 12))
+        return {(pane,): rest, (self.troubles,): strip} | self._over_graphs(pane, rest)

@@ -1,0 +1,67 @@
+"""A table's columns, and how they share its width."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from console import words
+from console.spans import Line, bar
+
+Row = TypeVar("Row")
+GAP = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Column(Generic[Row]):
+    title: str
+    cell: Callable[[Row, int], Line]  # gets the width
+    width: int
+    rank: int = 0  # in a narrow table, high ranks are left out
+    sort: str | None = None  # a field of the row
+    most: int = (
+        0  # if set, the column is as wide as its text: up to `width` at once, up to this if there is room
+    )
+    number: bool = False  # aligned right
+    largest_first: bool = False
+
+
+def share_width(
+    columns: Sequence[Column[Row]], width: int, widest: Mapping[Column[Row], int]
+) -> dict[Column[Row], int]:
+    """The columns that fit, in order, with their widths. `widest` is the longest text seen in each."""
+    wanted = {c: min(c.most, max(widest.get(c, 0), len(c.title) + 2)) if c.most else c.width for c in columns}
+    given: dict[Column[Row], int] = {}
+    spare = width + GAP
+    for column in sorted(columns, key=lambda column: column.rank):
+        need = min(column.width, wanted[column] - (column.most > 0))
+        if need + GAP <= spare or not column.rank:
+            given[column] = need
+            spare -= need + GAP
+    for column in given:
+        extra = max(0, min(spare, wanted[column] - given[column]))
+        given[column] += extra
+        spare -= extra
+    return {column: given[column] for column in columns if column in given}
+
+
+def plain(text: str, roles: str = "") -> Line:
+    return ((text, "dim" if text == words.UNKNOWN else roles),)
+
+
+def number_column(title: str, field: str, word: Callable[[Any], str], width: int, rank: int) -> Column[Any]:
+    def cell(row: object, _: int) -> Line:
+        return plain(word(getattr(row, field)))
+
+    return Column(title, cell, width, rank, field, number=True, largest_first=True)
+
+
+def fullness(fraction: float, calm: str) -> str:
+    return "bad" if fraction >= 0.9 else "warn" if fraction >= 0.75 else calm
+
+
+def gauge(fraction: float | None, width: int, calm: str, alarming: bool = True) -> Line:
+    """A bar and its percentage."""
+    if fraction is None:
+        return ()
+    roles = fullness(fraction, calm) if alarming else calm
+    return (*bar(fraction, width - 5, roles), (f"{words.percent(min(fraction, 9.99)):>5}", roles))
