@@ -36,7 +36,7 @@ class Unit:
         self._linger_mark = f"/run/user/{self._uid}/corral-enabled-linger"
 
     def enter(self) -> None:
-        """Call this before the agent has children. If it fails, the agent stays where it is, with a warning."""
+        """Before the agent has children. If it fails, the agent stays where it is, with a warning."""
         if not os.path.isdir("/run/systemd/system"):
             return
         try:

@@ -1,4 +1,4 @@
-"""Adds or removes a job's line in a user's authorized_keys. A program of its own, run with that user's rights.
+"""Adds or removes a job's line in a user's authorized_keys. A program of its own, run as that user.
 
 The file is only ever appended to, or overwritten where corral's own lines are. So no crash, and no edit by
 anybody else at the same time, can cost another line; and its owner, mode, links and labels stay as they are.

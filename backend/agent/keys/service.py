@@ -96,7 +96,7 @@ class JobKeys:
         return os.path.dirname(self._agent.state)
 
     def _authorize(self, grant: Grant, public: str, entrances: str) -> str | None:
-        """The line is the same on every node, for a shared home. Where the job is not, it finds nothing to run."""
+        """One line serves every node of a shared home. Where the job is not, it finds nothing to run."""
         if self._agent.local:
             return None
         if not re.fullmatch(r"[\w/.@*:+-]+", entrances):
