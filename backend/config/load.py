@@ -70,9 +70,7 @@ def _toml_advice(text: str, error: str) -> str:
     if place := re.search(r"line (\d+), column (\d+)", error):
         char = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not char.isascii():
-            return (
-                f"There is a {unicodedata.name(char, 'strange character').lower()} there; retype it in ASCII."
-            )
+            return f"Retype the {unicodedata.name(char, 'character').lower()} there as plain ASCII."
     return 'Write each line as key = "value" or [section], and each key once.'
 
 

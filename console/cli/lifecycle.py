@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -82,7 +83,7 @@ def stop_server(home: Home, everything: bool, tell: Callable[[str], None]) -> bo
     """Returns once its process is gone; False if it was not running."""
     if not (status := status_of(home)):
         return False
-    with Client(home) as client:
+    with suppress(ServerAway), Client(home) as client:
         for line in client.stream(Shutdown(all=everything)):
             tell(line)
     deadline = time.monotonic() + STOP_SECONDS

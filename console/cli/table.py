@@ -1,13 +1,17 @@
 """Aligned tables. They are built a column at a time, which keeps 10,000 rows quick."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 from unicodedata import category, east_asian_width
 
 from backend.model.text import printable
 from console.cli.terminal import BOLD, colour_of, columns, paint
 
+Row = TypeVar("Row")
+
 GAP = "  "
+BATCH_ROWS = 20_000
 
 
 def cells_of(text: str) -> int:
@@ -27,7 +31,7 @@ def cut(text: str, width: int) -> str:
 
 
 class Column:
-    """On a narrow terminal a column may be cut down to `least` cells; a `spare` one may be left out."""
+    """To fit a terminal, columns are cut to `least` cells, then `spare` ones go, then the cuts go deeper."""
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class Column:
         self.width = max(map(len if self.narrow else cells_of, self.cells))
         self.right = right
         self.least = self.width if least is None else min(self.width, max(least, len(title)))
+        self.may_be_cut = least is not None
         self.spare = spare
         self.coloured = coloured
 
@@ -75,6 +80,8 @@ def _fit(table: list[Column], room: int) -> list[Column]:
         if column.spare and spare_room([kept.least for kept in table]) < 0:
             table = [kept for kept in table if kept is not column]
     widths = [column.least for column in table]
+    if spare_room(widths) < 0:
+        widths = [len(column.cells[0]) if column.may_be_cut else column.width for column in table]
     for _ in range(spare_room(widths)):
         if wanting := [place for place, column in enumerate(table) if widths[place] < column.width]:
             widths[min(wanting, key=widths.__getitem__)] += 1
@@ -91,5 +98,30 @@ def render(table: list[Column], room: int | None) -> list[str]:
 
 
 def show_table(*table: Column) -> None:
-    header, *rows = render(list(table), columns())
-    sys.stdout.write("\n".join([paint(header, BOLD), *rows, ""]))
+    show_pages([list(table)])
+
+
+def show_pages(pages: Iterable[list[Column]], fitted: bool = True) -> int:
+    """One table, printed as its pages come; a column only ever widens. Returns the number of rows."""
+    widths: list[int] = []
+    shown = 0
+    for table in pages:
+        for column, width in zip(table, widths, strict=False):
+            column.width = max(column.width, width)
+        header, *rows = render(table, columns() if fitted else None)
+        sys.stdout.write("\n".join([*rows, ""] if widths else [paint(header, BOLD), *rows, ""]))
+        sys.stdout.flush()
+        widths = [column.width for column in table]
+        shown += len(rows)
+    return shown
+
+
+def gathered(pages: Iterable[list[Row]]) -> Iterator[list[Row]]:
+    """At least one batch. Most lists fit in one, and so are aligned as a whole."""
+    batch: list[Row] = []
+    for page in pages:
+        if len(batch) >= BATCH_ROWS:
+            yield batch
+            batch = []
+        batch += page
+    yield batch

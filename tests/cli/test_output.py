@@ -14,7 +14,7 @@ from backend.model.jobs import JobState
 from console.cli.commands.job import as_tree
 from console.cli.machine import as_data, csv_cell
 from console.cli.relaying import Sink, TaskPrinter
-from console.cli.table import Column, render
+from console.cli.table import Column, gathered, render, show_pages
 
 
 def test_columns_line_up_with_wide_and_combining_characters():
@@ -32,11 +32,18 @@ def test_a_table_fits_the_terminal_and_keeps_its_ids(texts, room):
         Column("ID", ids),
         Column("NAME", texts, least=8),
         Column("QUEUE", texts, spare=True),
-        Column("REASON", texts, least=8),
+        Column("REASON", texts, least=30),
     ]
     header, *rows = render(table, room)
     assert max(map(cell_len, [header, *rows])) <= room
     assert [row.split()[0] for row in rows] == ids
+
+
+def test_a_long_list_is_printed_in_batches_under_one_header(capsys):
+    batches = list(gathered([str(row)] * 1000 for row in range(45, 0, -1)))
+    assert show_pages([Column("A", batch), Column("B", batch)] for batch in batches) == 45_000
+    lines = capsys.readouterr().out.splitlines()
+    assert (len(batches), len(lines), lines[0], lines[-1]) == (3, 45_001, "A   B", "1   1")
 
 
 def test_json_has_every_field_with_null_for_unknown_and_iso_times():

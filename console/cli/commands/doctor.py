@@ -133,7 +133,7 @@ async def _examine_nodes(config: Config, home: Home) -> list[Finding]:
     alike = defaultdict(list)
     for node, trouble in (await probe(config, home, nodes)).items():
         alike[trouble].append(node)
-    statuses: dict[str | None, Literal["ok", "warning"]] = {None: "ok", NOT_ROOT: "warning"}
+    statuses: dict[str | None, Literal["ok", "warning", "failed"]] = {None: "ok", NOT_ROOT: "warning"}
     return [
         Finding(
             subject=fold(names),

@@ -1,7 +1,6 @@
 """The event log."""
 
 import sys
-from collections.abc import Iterable
 
 from backend.api.server import ListEvents, PostEvent
 from backend.model.events import Event
@@ -9,8 +8,8 @@ from console import words
 from console.cli.asking import call, stream
 from console.cli.command import FOLLOW, JSON, Argument, Options, command, flag
 from console.cli.machine import show_json, show_json_line, show_json_pages
-from console.cli.table import Column, render
-from console.cli.terminal import BOLD, note, paint, say
+from console.cli.table import Column, show_pages
+from console.cli.terminal import note, say
 from console.cli.values import count
 
 SHOWN_ON_A_TERMINAL = 100
@@ -36,31 +35,20 @@ def events(options: Options) -> None:
                 show_json_line(event)
     elif options.json:
         show_json_pages(pages)
-    elif _show_pages(pages) == SHOWN_ON_A_TERMINAL and glance:
+    elif show_pages(map(_table, pages), fitted=False) == SHOWN_ON_A_TERMINAL and glance:
         note(f"These are the last {SHOWN_ON_A_TERMINAL}; --all shows every event.")
 
 
-def _show_pages(pages: Iterable[list[Event]]) -> int:
-    """Prints each page as it comes; a column only ever widens. Messages are never cut."""
-    widths: list[int] = []
-    shown = 0
-    for page in pages:
-        table = [
-            Column("TIME", [words.timestamp(event.time) for event in page]),
-            Column("TYPE", [event.type for event in page]),
-            Column("JOB", [event.job or words.UNKNOWN for event in page], right=True),
-            Column("NODES", [words.node_set(event.nodes) for event in page]),
-            Column("ACTOR", [event.actor for event in page]),
-            Column("MESSAGE", [event.message for event in page]),
-        ]
-        for column, width in zip(table, widths, strict=False):
-            column.width = max(column.width, width)
-        header, *rows = render(table, room=None)
-        sys.stdout.write("".join(f"{line}\n" for line in (rows if widths else [paint(header, BOLD), *rows])))
-        sys.stdout.flush()
-        widths = [column.width for column in table]
-        shown += len(page)
-    return shown
+def _table(page: list[Event]) -> list[Column]:
+    when = words.moment if sys.stdout.isatty() else words.timestamp
+    return [
+        Column("TIME", [when(event.time) for event in page]),
+        Column("TYPE", [event.type for event in page]),
+        Column("JOB", [event.job or words.UNKNOWN for event in page], right=True),
+        Column("NODES", [words.node_set(event.nodes) for event in page]),
+        Column("ACTOR", [event.actor for event in page]),
+        Column("MESSAGE", [event.message for event in page]),
+    ]
 
 
 @command(

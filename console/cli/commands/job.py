@@ -77,7 +77,7 @@ def _resources(detail: JobDetail) -> Iterator[tuple[str, str | None]]:
 def _placement(shares: tuple[Share, ...]) -> str:
     alike = defaultdict(list)
     for share in shares:
-        held = [f"CPUs {format_cpu_list(share.cpus)}", *share.devices] if share.cpus else share.devices
+        held = [f"CPU {format_cpu_list(share.cpus)}", *share.devices] if share.cpus else share.devices
         alike[f" ({', '.join(held)})" if held else ""].append(share.node)
     return ", ".join(fold(nodes) + held for held, nodes in alike.items())
 

@@ -10,7 +10,7 @@ from backend.model.units import count_of
 from console import words
 from console.cli.asking import filter_text, stream
 from console.cli.command import JSON, Argument, Options, command, flag
-from console.cli.table import Column, show_table
+from console.cli.table import Column, gathered, show_pages
 from console.cli.terminal import note
 
 Value = TypeVar("Value", bound=Hashable)
@@ -30,7 +30,7 @@ def _remark(job: JobRow) -> str:
     return "; ".join(filter(None, (tasks, job.reason, words.flags(job), job.forecast)))
 
 
-def show_jobs(jobs: list[JobRow], finished: bool) -> None:
+def _table(jobs: list[JobRow], finished: bool) -> list[Column]:
     table = [
         Column("ID", [job.id for job in jobs], right=True),
         Column("NAME", [job.name for job in jobs], least=12),
@@ -43,12 +43,12 @@ def show_jobs(jobs: list[JobRow], finished: bool) -> None:
         Column("MEM", _worded(words.size, (job.mem for job in jobs)), right=True),
         Column("LIMIT", _worded(words.size, (job.mem_limit for job in jobs)), right=True, spare=True),
         Column("TIME", _worded(words.duration, (job.run_seconds for job in jobs)), right=True),
-        Column("REASON", [_remark(job) for job in jobs], least=12),
+        Column("REASON", [_remark(job) for job in jobs], least=30),
     ]
     if finished:
         statuses = [words.UNKNOWN if job.exit_status is None else str(job.exit_status) for job in jobs]
         table.insert(-1, Column("EXIT", statuses, right=True))
-    show_table(*table)
+    return table
 
 
 @command(
@@ -68,12 +68,13 @@ def jobs(options: Options) -> None:
     if options.json:
         from console.cli.machine import show_json_pages
 
-        return show_json_pages(pages)
+        show_json_pages(pages)
+        return
     gc.disable()  # rows hold no cycles
-    found = [job for page in pages for job in page]
-    if found or not sys.stdout.isatty():
-        show_jobs(found, options.all)
-    elif options.filter:
+    rows = show_pages(_table(batch, options.all) for batch in gathered(pages))
+    if rows or not sys.stdout.isatty():
+        return
+    if options.filter:
         note("No job matches." + ("" if options.all else " Add --all for finished jobs."))
     else:
         note(

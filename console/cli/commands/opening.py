@@ -25,7 +25,7 @@ def _need_a_terminal() -> None:
     Argument("--host", metavar="HEAD", help="show the cluster of this head node, reached with ssh"),
     Argument("-V", "--version", action="version", version=f"corral {__version__}"),
 )
-def open_console(options: Options) -> None:
+def open_console(options: Options) -> int:
     """Open the console. With no configuration and no server, start the embedded default first."""
     _need_a_terminal()
     home = Home.find()
@@ -33,7 +33,7 @@ def open_console(options: Options) -> None:
 
     from console import app
 
-    app.run(home, read_only=options.read_only, host=options.host, greeting=greeting)
+    return app.run(home, read_only=options.read_only, host=options.host, greeting=greeting)
 
 
 def _ensure_server(home: Home, named_config: str | None) -> str | None:
@@ -52,7 +52,7 @@ def _ensure_server(home: Home, named_config: str | None) -> str | None:
 
 
 @command(examples=("corral demo",))
-def demo(options: Options) -> None:
+def demo(options: Options) -> int:
     """Open the console on a throwaway cluster of four local nodes, with real sample jobs.
 
     One node fails a check, and healing repairs it. Quitting leaves nothing behind.
@@ -66,7 +66,7 @@ def demo(options: Options) -> None:
     with demo_cluster() as home:
         from console import app
 
-        app.run(home, greeting=GREETING)
+        return app.run(home, greeting=GREETING)
 
 
 @command()

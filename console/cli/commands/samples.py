@@ -18,7 +18,7 @@ from console import words
 from console.cli.asking import call, stream
 from console.cli.command import JOB, JSON, Argument, Options, command, flag
 from console.cli.machine import csv_cell, iso, show_json_line, show_json_pages
-from console.cli.table import Column, show_table
+from console.cli.table import Column, gathered, show_pages
 from console.cli.terminal import BOLD, complain, say
 from console.cli.values import seconds
 
@@ -47,21 +47,29 @@ def history(options: Options) -> None:
     pages = stream(ListSamples(id=options.id, since=since, per_minute=options.per_minute))
     if options.json:
         return show_json_pages(pages)
-    samples = [sample for page in pages for sample in page]
-    others = list(dict.fromkeys(name for sample in samples for name in sample.others))
-    (_show_csv if options.csv else _show_table)(samples, others)
+    batches: Iterable[list[Sample]] = gathered(pages)
+    others: list[str] = []
+    if options.per_minute:  # the columns are known only from all the rows
+        batches = list(batches)
+        others = list(dict.fromkeys(name for batch in batches for sample in batch for name in sample.others))
+    if options.csv:
+        _show_csv(batches, others)
+    else:
+        show_pages(_table(batch, others) for batch in batches)
 
 
-def _show_csv(samples: list[Sample], others: list[str]) -> None:
+def _show_csv(batches: Iterable[list[Sample]], others: list[str]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(csv_cell, ["time", "node", "cpu", "mem", *others]))
-    writer.writerows(
-        [iso(s.time), csv_cell(s.node), s.cpu, s.mem, *map(s.others.get, others)] for s in samples
-    )
+    for place, batch in enumerate(batches):
+        if place == 0:  # only now is it certain that there is such a job
+            writer.writerow(map(csv_cell, ["time", "node", "cpu", "mem", *others]))
+        writer.writerows(
+            [iso(s.time), csv_cell(s.node), s.cpu, s.mem, *map(s.others.get, others)] for s in batch
+        )
 
 
-def _show_table(samples: list[Sample], others: list[str]) -> None:
-    show_table(
+def _table(samples: list[Sample], others: list[str]) -> list[Column]:
+    return [
         Column("TIME", [words.timestamp(sample.time) for sample in samples]),
         Column("NODE", [sample.node for sample in samples]),
         Column("CPU", [words.cores(sample.cpu) for sample in samples], right=True),
@@ -75,7 +83,7 @@ def _show_table(samples: list[Sample], others: list[str]) -> None:
             )
             for name in others
         ),
-    )
+    ]
 
 
 @command(

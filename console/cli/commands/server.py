@@ -101,7 +101,7 @@ def serve(options: Options) -> None:
     from backend.server import daemon
 
     with suppress(KeyboardInterrupt):
-        daemon.serve(home, lambda: load(config, choices), config)
+        daemon.serve(home, lambda: load(config or find(home), choices), config)
 
 
 @command(JSON, examples=("corral status", "corral status --json | jq .server_pid"))
