@@ -8,8 +8,10 @@ import subprocess
 
 import pytest
 
-from tests.support.corral import ROOT
+from tests.support.corral import ROOT, Corral
 from tests.support.leftovers import is_running, processes_of
+from tests.support.sshd import SshNodes, needs_sshd
+from tests.support.users import ANA, BEN
 from tests.support.waiting import wait_until
 
 
@@ -74,3 +76,25 @@ def test_systemd_accepts_the_unit(tmp_path):
     result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert result.returncode == 0
     assert "corral.service" not in result.stderr
+
+
+@needs_sshd
+def test_doctor_and_nodes_say_how_to_trust_an_unknown_host_key(corral):
+    with SshNodes(1, trusted=False) as nodes:
+        corral.configure(nodes.config())
+        assert "corral node trust n1" in corral.cli("doctor", status=1).stdout
+        assert "0 of 1 node connected" in corral.cli("up").stdout
+        assert "corral node trust n1" in corral.cli("nodes").stdout
+        assert "SHA256:" in corral.cli("node", "trust", "n1").stdout
+        assert corral.wait(corral.run("--", "true"))["exit_status"] == 0
+        corral.down("--all")
+        assert {"subject": "n1", "status": "ok", "message": "SSH and Python work"} in corral.json("doctor")
+
+
+def test_an_ordinary_user_runs_a_server_of_their_own(installed):
+    with Corral(program=[installed], user=ANA) as corral:
+        id = corral.up().run("--", "id", "-u")
+        corral.wait(id)
+        assert corral.cli("logs", id).stdout == f"{ANA}\n"
+        assert "admin" in corral.cli("down", user=BEN, status=1).stderr
+        corral.cli("doctor")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from backend.api.client import Client
 from backend.config.home import Home
+from console.cli.lifecycle import status_of
 from tests.support.waiting import PATIENCE, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +37,7 @@ class Corral:
         self.program, self.user = tuple(map(str, program)), user
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("CORRAL_")}
         self.environment = inherited | {"CORRAL_HOME": str(self.home.path)} | (environment or {})
+        self._cleared = False  # by `down --all`
         if config is not None:
             self.configure(config)
 
@@ -52,6 +54,7 @@ class Corral:
     def popen(self, *words, user=None, program=None, environment=None, **options):
         """`corral WORDS...`, not waited for. `options` go to Popen; by default text comes through pipes."""
         user = self.user if user is None else user
+        self._cleared &= not {"up", "serve"} & set(words)
         variables = self.environment | (environment or {})
         defaults = {
             "cwd": self.work,
@@ -93,6 +96,7 @@ class Corral:
 
     def down(self, *options):
         self.cli("down", *options)
+        self._cleared = "--all" in options
 
     def run(self, *words, **options):
         """Submits a job, as in `run("--mem", "1G", "--", "sleep", "60")`, and returns its id."""
@@ -127,6 +131,8 @@ class Corral:
 
     def close(self):
         try:
-            self.cli("down", "--all")
+            running = status_of(self.home)
+            if running or not self._cleared:  # a stopped server's configuration may be wrong on purpose
+                self.cli("down", "--all", status=0 if running else None)
         finally:
             shutil.rmtree(self.folder, ignore_errors=True)
