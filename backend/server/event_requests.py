@@ -78,7 +78,9 @@ class EventRequests:
     async def _list(self, call: Call, request: ListEvents) -> AsyncIterator[list[Event]]:
         job = None if request.job is None else await self._cluster.visible_job(call.caller, request.job)
         query = _Query(
-            self._ledger, job and job.key, None if request.node is None else self._nodes(request.node)
+            self._ledger,
+            job.key if job else None,
+            None if request.node is None else self._nodes(request.node),
         )
         end = min(self._ledger.last_event + 1, request.before or 1 << 62)
         seen = end - 1

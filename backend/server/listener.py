@@ -53,7 +53,7 @@ class Listener:
         self._home = home
         self._routes = routes
         self._permit = permit
-        self._read_request = json.Decoder(reduce(or_, routes)).decode
+        self._read_request: Callable[[Any], object] = json.Decoder(reduce(or_, routes)).decode
         self._connections: dict[asyncio.Task[Any], int] = {}
         self._counts: Counter[int] = Counter()
         self._server: asyncio.Server | None = None

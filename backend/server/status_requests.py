@@ -70,7 +70,7 @@ class StatusRequests:
             version=__version__,
             kind=cluster.kind,
             home=str(self._home.path),
-            config=self._config_path and str(self._config_path),
+            config=str(self._config_path) if self._config_path else None,
             started=self._started,
             server_pid=os.getpid(),
             agent_pids={} if "see-nodes" in cluster.refusals(call.caller) else pids,

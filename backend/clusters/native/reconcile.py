@@ -125,7 +125,7 @@ class Reconciler:
         return read_tally(node, answer) if node in job.control.unclean or node not in job.nodes else Tally()
 
     def _end_missing(self, change: Change, node: str, inventory: Inventory) -> None:
-        before = (record := change.node(node)) and record.hardware
+        before = record.hardware if (record := change.node(node)) else None
         rebooted = before is not None and before.boot_id != inventory.hardware.boot_id
         if rebooted:
             change.event("NODE_REBOOTED", "has rebooted", nodes=[node])

@@ -184,7 +184,8 @@ class _Round:
         return (job, Share(share.node, (), share.mems, share.devices)) if self._lends(job) else holding
 
     def _wait(self, job: Job, names: Iterable[str]) -> str:
-        able, out = [], []
+        able: list[str] = []
+        out: list[str] = []
         for name in names:
             node = self._change.node(name)
             if node and not (node.hardware and obstacle(node.hardware, job.uid, job.ask)):

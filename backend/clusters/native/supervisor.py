@@ -74,7 +74,9 @@ class Supervisor:
     def _review(self, job: Job) -> None:
         before = self._running.pop(job.key, {})
         now = {
-            owed: before.pop(owed, None) or self._context.background.spawn(self._carry_out(owed[0], job))
+            owed: before.pop(owed)
+            if owed in before
+            else self._context.background.spawn(self._carry_out(owed[0], job))
             for owed in self._duties(job)
         }
         for task in before.values():
