@@ -235,8 +235,11 @@ class _CgroupCounters(Counters):
             return None
         self._stat = stat
         words = stat.split()
+        words.append(b"0")  # for a key that an old kernel lacks
         if self._pick is None:  # a kernel keeps its order of lines
-            self._pick = itemgetter(*(words.index(key) + 1 for key in self._MEMORY_KEYS))
+            self._pick = itemgetter(
+                *(words.index(key) + 1 if key in words else -1 for key in self._MEMORY_KEYS)
+            )
         anonymous, file, shared, faults = map(int, self._pick(words))
         self._cache = cached = max(0, file - shared)
         if cached > self._most_cache:

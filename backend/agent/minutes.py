@@ -12,6 +12,7 @@ from typing import Any
 
 from .counters import Usage
 from .job_meter import Row, Values
+from .log import log_exception
 from .samples import LOADS, METRICS, NODE, Minute, encode_block
 
 _PERCENT = {character: 2 * index for index, character in enumerate(LOADS)}
@@ -175,6 +176,11 @@ class Minutes:
                         minute.usage.update(usage)
                     whole = journal.tell()
             journal.truncate(whole)
+        try:
+            minute.summarise()
+        except Exception:  # of another version; left alone, it would fail every greeting
+            log_exception("a journal of samples")
+            self.remove(minute)
 
 
 def _forget(minute: OpenMinute, label: str) -> None:

@@ -80,11 +80,12 @@ class KeptFile:
     """A file of counters that is read again and again. It closes when its last user lets go of it."""
 
     _MOST_KEPT = 512  # half the usual limit on descriptors; further files are opened at each read
+    _SURELY_WHOLE = 3072  # one read of a table gives only the lines that fit in a page
     _kept: ClassVar[set[int]] = set()
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._size = 2048
+        self._long = False
         self._fd = -1
         if len(self._kept) < self._MOST_KEPT:
             with suppress(OSError):
@@ -92,16 +93,15 @@ class KeptFile:
                 self._kept.add(self._fd)
 
     def read(self) -> bytes | None:
-        if self._fd < 0:
-            return read_file(self._path)
-        try:
-            text = os.pread(self._fd, self._size, 0)
-            while len(text) == self._size:
-                self._size *= 2
-                text = os.pread(self._fd, self._size, 0)
-        except OSError:
-            return None
-        return text
+        if self._fd >= 0 and not self._long:
+            try:
+                text = os.pread(self._fd, 4096, 0)
+            except OSError:
+                return None
+            if len(text) < self._SURELY_WHOLE:
+                return text
+            self._long = True
+        return read_file(self._path)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self._fd >= 0:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ _SILENT = 10.0  # seconds after which what a node pushed is stored, in case it n
 _CLOCK_ERROR = 1.0  # seconds by which an agent's idea of our time may be off
 _AHEAD, _BEHIND = 2, 10  # seconds beyond which a push's time is not believed
 _MARGIN = 120  # seconds around a job's run, and ahead of now, in which reported samples may lie
+_MOST_COMPLAINTS = 10  # events an hour about one sensor, which may be broken on every node
 _SCHEDULER_LAG = 8.0  # an agent may see a short job come and go before the scheduler lists it
 
 
@@ -52,6 +54,7 @@ class Telemetry:
         self._jobs: dict[int, JobLive] = {}
         self._setting_clocks: dict[str, asyncio.Task[None]] = {}
         self._trimmed_at = GAP
+        self._complaints: Counter[tuple[int, str]] = Counter()
         cluster.final_usage = self.usage
         ledger.listen(self._follow_jobs)
         fleet.provide("sampling", self._sampling_settings)
@@ -240,12 +243,18 @@ class Telemetry:
         return feed
 
     async def _sensor_trouble(self, node: str, report: Report[SensorTrouble]) -> None:
-        trouble = report.body
+        trouble, hour = report.body, int(time.monotonic() // 3600)
+        if trouble.sensor not in (sensor.name for sensor in self._settings.config.sensors):
+            return
+        self._complaints = Counter({key: count for key, count in self._complaints.items() if key[0] == hour})
+        if self._complaints[hour, trouble.sensor] >= _MOST_COMPLAINTS:
+            return
         job = None if trouble.label == NODE else await self._cluster.find_job_of(node, trouble.label)
         message = printable(f"sensor {trouble.sensor} on {node} {trouble.message[:400]}")
         await self._ledger.commit(
             lambda change: change.event("SENSOR_FAILED", message, job=job, nodes=[node])
         )
+        self._complaints[hour, trouble.sensor] += 1
 
     # Upkeep
 

@@ -17,7 +17,6 @@ NODE_KEY = 0  # in place of a job's key
 TOTAL = ""  # in place of a node's name
 COLUMNS = tuple(f"{metric}_{kind}" for metric in METRICS for kind in ("mean", "max"))
 _MOST_ROWS = 4000  # a statement
-_PAUSE = 0.05  # between statements, in which more reports gather
 
 
 def _insert_with_peaks(table: str, peaks: str, keys: str, maxima: list[str]) -> str:
@@ -152,7 +151,6 @@ class HistoryStore:
             for outcome in outcomes:
                 if not outcome.done():
                     outcome.set_exception(failure) if failure else outcome.set_result(None)
-            await asyncio.sleep(_PAUSE if len(whole) < _MOST_ROWS else 0)
 
     async def write(self, batch: Batch) -> None:
         tables = {BLOCKS: batch.blocks, "sample_minutes": batch.minutes, "sample_named": batch.named}

@@ -117,7 +117,8 @@ async def _graphs(site, job):
             await conn.execute(
                 "INSERT INTO sample_peaks (job_key, node, step, time, nodes, cpu_max, mem_max)"
                 " SELECT %s, node, %s, to_timestamp(at), %s, random(), 1e9 * random()"
-                " FROM generate_series(%s::bigint, %s, %s) AS at, unnest(%s::text[]) AS node ON CONFLICT DO NOTHING",
+                " FROM generate_series(%s::bigint, %s, %s) AS at, unnest(%s::text[]) AS node"
+                " ON CONFLICT DO NOTHING",
                 [job.key, step, count, start, int(time.time()), step, nodes],
             )
         await conn.execute("ANALYZE sample_peaks")  # as autovacuum would have by now

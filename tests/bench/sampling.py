@@ -34,14 +34,16 @@ MANY_JOBS = 64
 WORKLOADS = (
     "import time\nwhile True: sum(range(100_000)); time.sleep(0.01)",
     "import time, random\nwhile True: sum(range(random.randrange(9**7))); time.sleep(random.random() * 2)",
-    "import time, random\nwhile True: data = b'x' * random.randrange(1 << 27); time.sleep(random.random() * 3)",
+    "import time, random\n"
+    "while True: data = b'x' * random.randrange(1 << 27); time.sleep(random.random() * 3)",
     "import time\nkept = []\nwhile True: kept.append(b'x' * 300_000); time.sleep(0.1)",
     "import os\nwhile True: os.system('tar c /usr/include /usr/share/perl | gzip -1 >/dev/null; sleep 3')",
     "import glob, itertools, time\n"
     "for name in itertools.cycle(glob.glob(glob.__file__[:-7] + '*.py')):\n"
     "    compile(open(name, 'rb').read(), name, 'exec'); time.sleep(0.05)",
     "import sqlite3, time\ndb = sqlite3.connect(''); db.execute('create table t(a primary key)')\n"
-    "while True: db.executemany('insert into t values(randomblob(64))', [()] * 500); db.commit(); time.sleep(0.1)",
+    "while True: db.executemany('insert into t values(randomblob(64))', [()] * 500); "
+    "db.commit(); time.sleep(0.1)",
     "import time\ntime.sleep(600)",
 )
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from backend.agent import procfs
-from backend.agent.counters import Counters, Details, Reading
+from backend.agent.counters import Cgroup1Counters, Counters, Details, Reading
 from backend.agent.job_meter import JobMeter, cores_used
 from backend.agent.node_counters import NodeCounters
 from backend.agent.process_tally import WorkTally
@@ -264,3 +264,10 @@ def test_the_node_with_an_offline_cpu_and_an_interface_that_was_reset(tmp_path):
     write(80, 20, 30, 5000)
     assert node.cpu(2) == (1.0, "e-A", 10)
     assert node.network(2) == {"net.eth0.rx": 2000, "net.eth0.tx": 2000}
+
+
+def test_a_kernel_whose_memory_counters_lack_shared_memory(tmp_path):
+    (tmp_path / "memory.stat").write_text("rss 1\ntotal_cache 900\ntotal_rss 100\ntotal_pgmajfault 3\n")
+    (tmp_path / "cpuacct.usage").write_text("2000000000\n")
+    counters = Cgroup1Counters({"memory": str(tmp_path), "cpuacct": str(tmp_path)})
+    assert counters.read() == Reading(2, 100, 900, None, 3)

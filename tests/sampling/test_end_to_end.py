@@ -98,3 +98,15 @@ def test_no_sample_is_lost_while_the_server_is_away_and_the_agent_is_killed(corr
     corral.wait(id)
     corral.down()
     assert seconds_of(corral.up(), id) > before
+
+
+@pytest.mark.lab
+def test_an_agent_whose_clock_is_hours_off_is_put_right(corral):
+    id = corral.up().start("--", "sleep", "600")
+    [clock] = corral.home.agents.glob("*/clock")
+    clock.write_text(str(float(clock.read_text()) + 5 * 3600))
+    os.kill(corral.json("status")["agent_pids"]["local"], signal.SIGKILL)
+    killed = time.time()
+    wait_until(lambda: any(at > killed + 1 for at in seconds_of(corral, id)), every=0.2)
+    assert float(clock.read_text()) == pytest.approx(time.time() - time.monotonic(), abs=5)
+    assert max(seconds_of(corral, id)) <= time.time()
