@@ -111,7 +111,7 @@ class Rows:
         name, hardware, cause = node.name, node.hardware, node.verdict or node.drain
         live = self._telemetry.node(name)
         connected = self._fleet.connected(name)
-        stale = not connected or bool(live and live.stale)
+        stale = not connected or bool(live and live.mem is not None and live.stale)
         return NodeRow(
             name=name,
             state=node.state,
@@ -159,7 +159,8 @@ class Rows:
             if not self._fleet.connected(share.node):
                 return True
         live = self._telemetry.job(job.key)
-        return bool(live and live.stale)
+        # Before its first sample, its figures are unknown rather than old.
+        return bool(live and live.stale and live.mem is not None)
 
     def _sampled(self, field: str) -> Column:
         live_of = self._telemetry.job

@@ -173,3 +173,18 @@ def test_only_an_earlier_backup_is_overwritten(site, file, tmp_path):
         with pytest.raises(CorralError, match="not an earlier backup"):
             backup(*site, tmp_path / name)
     assert (tmp_path / "thesis").read_text() == "precious"
+
+
+def test_a_cluster_comes_back_from_its_backup(corral):
+    corral.up()
+    kept = corral.run("--hold", "--", "echo", "restored")
+    corral.cli("backup", "saved")
+    later = corral.run("--hold", "--", "true")
+    assert "corral down" in corral.cli("restore", "saved", status=1).stderr
+    corral.down()
+    corral.cli("restore", "saved")
+    corral.up()
+    assert [job["id"] for job in corral.json("jobs", "--all")] == [kept]
+    assert int(corral.run("--hold", "--", "true")) > int(later)
+    corral.cli("resume", kept)
+    assert corral.cli("logs", "-f", kept).stdout == "restored\n"
