@@ -9,14 +9,22 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 from backend.agent import procfs
 from backend.agent.containment.cgroups import subtree
-from tests.support.agent import LocalAgent
+from tests.support.agent import LocalAgent, Refused
 from tests.support.waiting import wait_until
 
 MIB = 1 << 20
+STRANGER = 61234  # a uid without an account
 NO_LIMITS = {"mem": None, "vmem": None, "time": None}
-EMULATED = os.uname().nodename == "vm-lab"
+UNTIL_RELEASED = "until [ -e $CORRAL_JOB_ID.go ]; do sleep 0.02; done"
+FORK_STORM = [
+    "bash",
+    "-c",
+    "exec 2>/dev/null; storm() { storm | storm & }; storm; echo; while :; do storm; done",
+]
 SETTINGS = {
     "containment": "auto",
     "cgroup": None,
@@ -41,6 +49,21 @@ def encoded(words):
 
 def text_of(chunks, stream="stdout"):
     return b"".join(base64.b64decode(chunk.get(stream, "")) for chunk in chunks).decode()
+
+
+def refusal(action, *args, **keywords):
+    with pytest.raises(Refused) as refused:
+        action(*args, **keywords)
+    return refused.value
+
+
+def holding(mib, then="time.sleep(600)"):
+    """A command that touches this much memory and prints its pid."""
+    return python(f"import os, time\nheld = b'x' * ({mib} << 20)\nprint(os.getpid())\n{then}")
+
+
+def allowed_cpus(pid):
+    return sorted(os.sched_getaffinity(pid))
 
 
 def alive(pid):
@@ -87,6 +110,10 @@ class Node:
 
     def run(self, command, **spec):
         return self.job(**spec).prepare().start(command)
+
+    def need_cpus(self, count):
+        if len(self.cpus) < count:
+            pytest.skip(f"needs {count} CPUs")
 
     def mems_of(self, cpus):
         return sorted({mem for cpu in self.hardware["cpus"] if cpu["cpu"] in cpus for mem in cpu["mems"]})
@@ -204,6 +231,17 @@ class Job:
 
     def printed_pids(self, count):
         return [int(line) for line in self.lines(count)]
+
+    def release(self):
+        """Lets the command past UNTIL_RELEASED."""
+        (self.node.work / f"{self.id}.go").touch()
+
+    def frozen_in_kernel(self, pids):
+        if self.node.driver == "cgroup1":
+            return (self.cgroup("freezer") / "freezer.state").read_text() == "FROZEN\n"
+        if self.node.driver == "cgroup2":
+            return "frozen 1" in (self.cgroup("freezer") / "cgroup.events").read_text()
+        return all(process.state == "T" for process in procfs.read_processes(pids).values())
 
     def cgroup(self, controller):
         roots = self.node.roots()

@@ -7,17 +7,8 @@ import stat
 
 import pytest
 
-from tests.containment.node import alive, python
-from tests.support.agent import Refused
+from tests.containment.node import STRANGER, alive, python, refusal
 from tests.support.waiting import wait_until
-
-STRANGER = 61234  # a uid without an account
-
-
-def refusal(action, *args, **keywords):
-    with pytest.raises(Refused) as refused:
-        action(*args, **keywords)
-    return refused.value
 
 
 def test_a_job_runs_in_its_directory_and_environment(node):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 import signal
@@ -48,6 +49,10 @@ class Cgroup1(Cgroup):
         folder = self.paths["memory"]
         files = [f"{folder}/memory.limit_in_bytes", f"{folder}/memory.memsw.limit_in_bytes"]
         if limit and pause:
+            stat = read_keys(f"{folder}/memory.stat")
+            cache = stat.get("total_cache", 0) - stat.get("total_shmem", 0)
+            if int(read(f"{folder}/memory.usage_in_bytes") or 0) - cache > limit:  # memory.stat may lag
+                raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
             limit += pause_headroom(limit)
         before = int(read(files[0]) or 0)
         if not os.path.exists(files[1]):

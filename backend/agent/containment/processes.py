@@ -188,16 +188,25 @@ class ProcessGroup(Group):
         self._signal_members(number)
 
     def _begin_freeze(self) -> None:
-        self._signal_members(signal.SIGSTOP)
+        self._stop(self._members())
 
     def _freeze_complete(self) -> bool:
         # What was seen stopped before the scan can have no child that the scan misses.
         stopped = self._members().keys() - self._awake()
         self._census.scan()
         rest = {pid: started for pid, started in self._members().items() if pid not in stopped}
-        for pid, started in rest.items():
-            signal_process(pid, started, signal.SIGSTOP)
+        self._stop(rest)
         return not rest
+
+    def _stop(self, members: dict[int, int]) -> None:
+        """A shell that sees its job stop takes the terminal back, so its jobs wait for a later round."""
+        table: dict[int, procfs.Process] = {}
+        for pid, started in members.items():
+            if process := procfs.read_process(pid):
+                table[pid], parent = process, table.get(process.ppid)
+                in_a_shell = parent and parent.session == process.session and parent.pgid != process.pgid
+                if not (parent and in_a_shell and parent.state in "RS"):
+                    signal_process(pid, started, signal.SIGSTOP)
 
     def _kill_pass(self) -> bool:
         self._signal_members(signal.SIGKILL)

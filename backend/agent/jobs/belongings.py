@@ -30,11 +30,14 @@ def provide(host: Host, record: Record, spec: Prepare) -> None:
         record.variables.update(USER=name, LOGNAME=name)
     workspace.create_workspace(folder, record.runs_as, record.gid)
     workspace.write_node_file(folder, spec["nodes"])
+    if spec["key"]:
+        record.variables.update(host.keys.install(job, record.uid, record.gid, record.runs_as, spec["key"]))
 
 
 def release(host: Host, record: Record, job: str) -> list[str]:
     """To be called once its processes are dead. Returns what could not be removed."""
     problems = []
+    host.keys.remove(job)
     try:
         workspace.remove_workspace(record.workspace)
     except OSError as error:
@@ -49,9 +52,9 @@ def release(host: Host, record: Record, job: str) -> list[str]:
     return problems
 
 
-def run_prologue(host: Host, record: Record, on_start: OnStart) -> None:
-    if problem := host.run_hook("prologue", host.settings["prologue"], _hook_variables(record), on_start):
-        raise Refusal(problem, "PROLOGUE_ERROR")
+def run_prologue(host: Host, record: Record, on_start: OnStart) -> str | None:
+    """Returns what went wrong, if anything did."""
+    return host.run_hook("prologue", host.settings["prologue"], _hook_variables(record), on_start)
 
 
 def run_epilogue(host: Host, record: Record, exit_status: int | None) -> str | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from ..bootstrap import agent_name
 from ..commands import run_command
 from ..containment.base import DeviceNumber, Driver
+from ..keys.service import JobKeys
 from ..protocol import DeviceSettings, JobSettings
 from ..runtime import Agent, Refusal
 from ..sampler import Sampler
@@ -23,11 +24,12 @@ class Host:
     driver: Driver  # both come with the server's first greeting
     settings: JobSettings
 
-    def __init__(self, agent: Agent, sampler: Sampler) -> None:
+    def __init__(self, agent: Agent, sampler: Sampler, keys: JobKeys) -> None:
         self.agent = agent
         self.node = agent.node
         self.loop = agent.loop
         self.sampler = sampler
+        self.keys = keys
         self.name = agent_name(agent.cluster, agent.node)
         self.spawner = Spawner(self.name)
         self.workspaces = Workspaces(self.name)

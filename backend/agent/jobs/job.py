@@ -70,7 +70,11 @@ class Job:
         except OSError as error:
             raise Refusal(f"cannot contain the job: {error}", "CPUSET_ERROR") from error
         belongings.provide(host, record, spec)
-        belongings.run_prologue(host, record, self._prologue_started)
+        problem = belongings.run_prologue(host, record, self._prologue_started)
+        if self.ending is not None:
+            raise Refusal(f"job {self.id} has ended on {host.node}")
+        if problem:
+            raise Refusal(problem, "PROLOGUE_ERROR")
         with self.lock:
             record.prepared = True
             self.run_clock()

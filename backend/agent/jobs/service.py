@@ -12,6 +12,7 @@ from .. import procfs
 from ..bootstrap import boot_id
 from ..containment.base import describe
 from ..containment.choose import Site, choose_site, open_driver
+from ..keys.service import JobKeys
 from ..log import log
 from ..loop import guarded
 from ..protocol import Change, Ended, Exec, HeldJob, Inventory, JobSettings, Prepare, Start, Tally
@@ -30,7 +31,7 @@ _MOST_REMEMBERED = 10_000
 
 class Jobs:
     def __init__(self, agent: Agent, sampler: Sampler) -> None:
-        self._host = Host(agent, sampler)
+        self._host = Host(agent, sampler, JobKeys(agent, self.join))
         self._folder = f"{agent.folder}/jobs"
         self._site: Site | None = None
         self._lock = threading.RLock()
@@ -119,6 +120,7 @@ class Jobs:
         for name in os.listdir(self._folder) if os.path.isdir(self._folder) else ():
             guarded(self._adopt_job, name)
         alive = {*self._jobs, *self._find_strangers()}
+        guarded(host.keys.adopt, alive)
         guarded(host.workspaces.prune, host.settings["tmp_root"], alive)
         pass  # TEMP
         host.loop.call_later(_DRIFT_SECONDS, self._watch_for_drift)

@@ -1,0 +1,212 @@
+"""Memory, virtual memory and walltime, under each choice of --on-limit."""
+
+import hashlib
+import re
+import time
+
+import pytest
+
+from tests.containment.node import MIB, UNTIL_RELEASED, alive, holding, python, refusal
+from tests.support.waiting import wait_until
+
+GROWING = """
+import hashlib, os, time
+print(os.getpid())
+pieces = []
+for number in range(100):
+    pieces.append(bytes([number]) * (1 << 20))
+    time.sleep(0.004)
+digest = hashlib.md5()
+for piece in pieces:
+    digest.update(piece)
+print(digest.hexdigest())
+"""
+
+
+def assert_quiet(job):
+    """For long enough to be polled several times."""
+    with pytest.raises(TimeoutError):
+        job.report(timeout=0.35)
+
+
+def test_over_its_memory_the_whole_job_dies_and_says_why(node):
+    job = node.job(mem=48 * MIB).prepare()
+    job.start(["sh", "-c", 'sleep 600 & echo $!; "$@"; sleep 600', "sh", *holding(120)])
+    (bystander,) = job.printed_pids(1)
+    report = job.report()
+    assert (report["what"], report["event"]) == ("killed", "MEMORY_LIMIT")
+    peak = re.fullmatch(r"memory limit of 48 MiB reached on n1 \(peak ([\d.]+) MiB\)", report["message"])
+    assert 40 < float(peak[1]) < 130
+    wait_until(lambda: not alive(bystander))
+    assert job.end(report["message"])["exit_status"] == 137
+    assert job.text().count(f"corral: job killed: {report['message']}\n") == 1
+
+
+def test_a_command_that_the_kernel_kills_is_never_reported_as_having_exited(cgroup_node):
+    for _ in range(5):
+        assert cgroup_node.run(holding(64), mem=16 * MIB).report()["event"] == "MEMORY_LIMIT"
+
+
+def test_swap_is_no_way_round_the_limit(cgroup_node):
+    with open("/proc/swaps") as swaps:
+        if len(swaps.readlines()) < 2:
+            pytest.skip("needs swap")
+    assert cgroup_node.run(holding(96, then=""), mem=32 * MIB).report()["event"] == "MEMORY_LIMIT"
+
+
+@pytest.mark.parametrize("on_limit", ["kill", "suspend", "warn"])
+def test_page_cache_is_not_memory(node, on_limit):
+    reader = """
+import mmap, os, time
+with open(os.environ["TMPDIR"] + "/sparse", "wb+") as file:
+    file.truncate(100 << 20)
+    mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    print(sum(mapped[::4096]))
+time.sleep(600)
+"""
+    with open("/proc/self/mountinfo") as mounts:
+        if any(re.search(r" (/|/tmp) .* - (tmpfs|overlay root) ", line) for line in mounts):
+            reader = reader.replace('os.environ["TMPDIR"] + "/sparse", "wb+"', f"{large_file()!r}, 'rb'")
+            reader = reader.replace("file.truncate(100 << 20)", "pass")
+    job = node.run(python(reader), mem=24 * MIB, on_limit=on_limit)
+    job.lines(1)
+    assert_quiet(job)
+    assert job.end()["usage"]["mem_peak"] < 24 * MIB
+
+
+def large_file():
+    """Where /tmp is in memory, a file there would be shared memory."""
+    from pathlib import Path
+
+    files = [file for file in Path("/usr/lib").glob("*/*.so*") if file.stat().st_size > 28 * MIB]
+    if not files:
+        pytest.skip("needs a large file on a disk")
+    return str(min(files, key=lambda file: file.stat().st_size))
+
+
+def test_pages_shared_after_a_fork_count_once(node):
+    forks = "for _ in range(8):\n    if not os.fork(): break\nos.write(1, b'forked\\n'); time.sleep(600)"
+    job = node.run(holding(50, then=forks), mem=128 * MIB)
+    job.lines(10)
+    assert_quiet(job)
+    assert 50 * MIB < job.end()["usage"]["mem_peak"] < 66 * MIB
+
+
+def test_warn_raises_one_event_for_each_limit_and_the_job_goes_on(node):
+    job = node.run(holding(60), mem=32 * MIB, time=0.2, on_limit="warn")
+    (pid,) = wait_until(lambda: re.findall(r"^\d+$", job.text(), re.MULTILINE))
+    reports = [job.report(), job.report()]
+    assert {(report["what"], report["event"]) for report in reports} == {("notice", "LIMIT_WARNING")}
+    assert sorted(report["message"].split(" of ")[0] for report in reports) == ["memory limit", "walltime"]
+    job.lines(3)
+    node.inventory()  # by the answer, the agent has seen the reports acknowledged
+    node.agent.restart()
+    assert_quiet(job)
+    assert alive(int(pid))
+    assert job.text().count("corral: warning: ") == 2
+
+
+def test_suspend_saves_the_work(node):
+    job = node.run(python(GROWING), mem=40 * MIB, on_limit="suspend")
+    for _ in range(2):  # resumed without more memory, it pauses again
+        report = job.report()
+        assert (report["what"], report["event"]) == ("paused", "MEMORY_LIMIT")
+        assert "memory limit of 40 MiB reached on n1" in report["message"]
+        assert node.inventory()[job.id]["paused"]
+        if not _:
+            job.call("thaw")
+    job.set(mem=256 * MIB)
+    assert node.inventory()[job.id]["frozen"]
+    job.call("thaw")
+    expected = hashlib.md5(b"".join(bytes([number]) * MIB for number in range(100))).hexdigest()
+    assert expected in job.finish().splitlines()
+    assert "corral: job suspended: memory limit" in job.text()
+
+
+@pytest.mark.parametrize("then", ["raise", "end"])
+def test_a_job_that_outruns_the_agent_is_held_by_the_kernel(cgroup_node, then):
+    job = cgroup_node.job(mem=32 * MIB, on_limit="suspend").prepare()
+    job.start(
+        ["sh", "-c", f'{UNTIL_RELEASED}; exec "$@"', "sh", *holding(200, then="print(len(held) >> 20)")]
+    )
+    cgroup_node.agent.kill()
+    job.release()
+    v1 = cgroup_node.driver == "cgroup1"
+    signs = job.cgroup("memory") / ("memory.oom_control" if v1 else "memory.events")
+    wait_until(lambda: re.search(r"(under_oom|high) [1-9]", signs.read_text()))
+    cgroup_node.agent.connect()
+    assert job.report()["what"] == "paused"
+    assert job.call("tally")["usage"]["mem_peak"] < 56 * MIB
+    if then == "end":
+        assert job.end()["failures"] == []
+    else:
+        job.set(mem=512 * MIB)
+        job.call("thaw")
+        assert "200" in job.finish().splitlines()
+
+
+@pytest.mark.parametrize("on_limit", ["kill", "suspend"])
+def test_a_limit_below_the_use_is_refused_and_one_above_it_holds(node, on_limit):
+    grow = "while not os.path.exists(os.environ['CORRAL_JOB_ID'] + '.go'): time.sleep(0.02)\nmore = held * 3"
+    job = node.run(holding(40, then=grow + "; time.sleep(600)"), on_limit=on_limit)
+    (pid,) = job.printed_pids(1)
+    assert re.match(
+        r"it uses .*B now, which leaves no room in 32 MiB", refusal(job.set, mem=32 * MIB).message
+    )
+    for limit in (256, 512, None, 64):
+        job.set(mem=limit and limit * MIB)
+    assert alive(pid)
+    job.release()
+    assert "memory limit of 64 MiB" in job.report()["message"]
+
+
+def test_virtual_memory(node):
+    job = node.run(python("import mmap, time; m = mmap.mmap(-1, 1 << 30); time.sleep(600)"), vmem=512 * MIB)
+    report = job.report()
+    assert (report["what"], report["event"]) == ("killed", "VMEM_LIMIT")
+    assert report["message"] == "virtual memory limit of 512 MiB reached on n1 (peak 1 GiB)"
+
+
+@pytest.mark.parametrize(("reaction", "grace", "status"), [("exit 7", 60, 7), (":", 0.5, 137)])
+def test_at_its_walltime_a_job_gets_sigterm_then_sigkill(node, reaction, grace, status):
+    node.configure(kill_grace=grace)
+    job = node.run(f"trap 'echo saving; {reaction}' TERM; echo; while :; do sleep 0.02; done", time=600)
+    job.lines(1)
+    job.set(time=0.2)
+    report = job.report()
+    assert (report["what"], report["event"]) == ("killed", "WALLTIME")
+    assert job.end()["exit_status"] == status
+    assert re.search(r"job killed: walltime of 0.2s reached on n1 \(ran .*saving", job.text(), re.DOTALL)
+
+
+def test_the_clock_stops_while_a_job_is_frozen(node):
+    job = node.run(["sleep", "600"], time=600)
+    began = time.monotonic()
+    job.call("freeze")
+    limit = time.monotonic() - began + 0.5
+    job.set(time=limit)
+    with pytest.raises(TimeoutError):
+        job.report(timeout=limit + 0.2)
+    thawed = time.monotonic()
+    job.call("thaw")
+    assert job.report()["event"] == "WALLTIME"
+    assert time.monotonic() - thawed > 0.25
+
+
+def test_another_node_of_the_job_enforces_the_walltime_last(node):
+    node.configure(kill_grace=0.1)
+    began = time.monotonic()
+    job = node.job(time=0.1, nodes=[["n0", 1], ["n1", 1]]).prepare()
+    assert job.report()["event"] == "WALLTIME"
+    assert time.monotonic() - began > 1.2
+
+
+def test_limits_hold_while_the_server_is_away(node):
+    job = node.job(mem=32 * MIB).prepare()
+    job.start(["sh", "-c", f'echo $$; {UNTIL_RELEASED}; "$@"; sleep 600', "sh", *holding(80)])
+    (pid,) = job.printed_pids(1)
+    node.agent.disconnect()
+    job.release()
+    wait_until(lambda: not alive(pid))
+    node.agent.connect()
+    assert job.report()["event"] == "MEMORY_LIMIT"
