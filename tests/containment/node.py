@@ -165,7 +165,7 @@ class Job:
             "temp_uid": None,
             **spec,
         }
-        self._steps = itertools.count(1)
+        self.steps = itertools.count(1)
 
     def call(self, op, **args):
         return self.node.call(op, job=self.id, **args)
@@ -191,7 +191,7 @@ class Job:
         return self.node.agent.request(
             "exec",
             job=self.id,
-            step=next(self._steps),
+            step=next(self.steps),
             tasks=list(range(tasks)),
             total_tasks=tasks,
             launch=self.launch(command),

@@ -183,3 +183,13 @@ def test_an_agent_without_root_runs_only_its_own_users_jobs(new_node, root):
     assert job.finish() == f"{STRANGER}\n"
     node.tidy()
     node.assert_nothing_left()
+
+
+def test_a_job_does_not_share_the_agents_session_keyring(node, root):
+    if os.uname().machine != "x86_64":
+        pytest.skip("knows the number of keyctl on x86-64 only")
+    probe = python("import ctypes; print(ctypes.CDLL(None).syscall(250, 0, ctypes.c_long(-3), 0))")
+    first, second = node.run(probe).finish(), node.run(probe).finish()
+    if first == "-1\n":
+        pytest.skip("needs a kernel with keyrings")
+    assert first != second

@@ -123,7 +123,8 @@ def test_a_suspended_job_freezes_its_steps_and_takes_no_more(node):
 def test_a_step_runs_once(node):
     job = node.job().prepare()
     job.exec("true").result()
-    job._steps = iter([1])
+    node.agent.restart()
+    job.steps = iter([1])
     assert "already been run" in refusal(job.exec("true").result).message
 
 
@@ -184,3 +185,8 @@ def test_a_terminal_closes_when_its_job_never_starts(node):
     screen = Screen(job)
     job.end("killed by root")
     assert list(screen.request) == [{"task": 0, "reason": "killed by root"}]
+
+
+def test_too_many_tasks_are_refused(node):
+    job = node.job().prepare()
+    assert "at most 1024 tasks" in refusal(job.exec("true", tasks=1025).result).message

@@ -21,7 +21,7 @@ needs_vm = pytest.mark.skipif(bool(_MISSING), reason=f"the VM lab needs {', '.jo
 
 
 def run_in_vm(*command, timeout=900, **options):
-    """Returns what the command printed, and fails if it does. `init="systemd"` sets VM_LAB_INIT, and so on."""
+    """Returns what the command printed, and fails if it does. `init="systemd"` sets VM_LAB_INIT."""
     settings = {
         f"VM_LAB_{name.upper()}": str(value) for name, value in {"timeout": timeout, **options}.items()
     }

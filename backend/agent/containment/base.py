@@ -163,6 +163,10 @@ class Driver:
         """Those that jobs may use."""
         raise NotImplementedError
 
+    def usable_mems(self, wanted: list[int]) -> list[int]:
+        """Those of the memory nodes that jobs may use; if none, the ones that they may."""
+        return wanted
+
     def job(self, job: str, uid: int) -> Group:
         raise NotImplementedError
 

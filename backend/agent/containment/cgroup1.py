@@ -100,11 +100,11 @@ class Cgroup1(Cgroup):
         if not self.pids():
             return True
         # While frozen nothing forks and no pid is reused; but a frozen task dies only once thawed.
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # another thread may be removing it
             self._begin_freeze()
             self.signal(signal.SIGKILL)
         for folder in reversed(subtree(self.members)):
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 write(f"{folder}/freezer.state", "THAWED")
         return False
 
@@ -185,6 +185,7 @@ def _under_oom(folder: str) -> bool:
 class Cgroup1Driver(CgroupDriver):
     name = "cgroup1"
     EFFECTIVE_CPUS = "cpuset.effective_cpus"
+    EFFECTIVE_MEMS = "cpuset.effective_mems"
     _GROUP = Cgroup1
 
     def __init__(self, roots: dict[str, str]) -> None:
@@ -196,7 +197,8 @@ class Cgroup1Driver(CgroupDriver):
         if "cpuset" in roots:
             root = roots["cpuset"]
             for name in ("cpus", "mems"):
-                write(f"{root}/cpuset.{name}", read(f"{os.path.dirname(root)}/cpuset.effective_{name}"))
+                if not read(f"{root}/cpuset.{name}") or not self.existing():
+                    write(f"{root}/cpuset.{name}", read(f"{os.path.dirname(root)}/cpuset.effective_{name}"))
             write(f"{root}/cgroup.clone_children", 1)  # a new cpuset is otherwise empty
         if "memory" in roots and read(f"{roots['memory']}/memory.use_hierarchy") == "0":
             write(f"{roots['memory']}/memory.use_hierarchy", 1)

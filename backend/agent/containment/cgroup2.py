@@ -64,8 +64,8 @@ class Cgroup2(Cgroup):
             return True
         try:
             write(f"{self.members}/cgroup.kill", 1)
-        except FileNotFoundError:  # before Linux 5.14
-            with suppress(FileNotFoundError):
+        except OSError:  # before Linux 5.14, or another thread is removing it
+            with suppress(OSError):
                 self._begin_freeze()
                 self.signal(signal.SIGKILL)
         return False
@@ -96,11 +96,15 @@ class _Events(MemoryAlarm):
 class Cgroup2Driver(CgroupDriver):
     name = "cgroup2"
     EFFECTIVE_CPUS = "cpuset.cpus.effective"
+    EFFECTIVE_MEMS = "cpuset.mems.effective"
     _GROUP = Cgroup2
 
     def __init__(self, root: str) -> None:
         with suppress(FileExistsError):
             os.mkdir(root)
+        if read(f"{root}/cgroup.type") != "domain":  # its parent has both processes and controllers
+            os.rmdir(root)
+            raise OSError(f"a cgroup made in {os.path.dirname(root)} cannot hold processes")
         offered = read(f"{root}/cgroup.controllers").split()
         self._controllers = [controller for controller in CONTROLLERS if controller in offered]
         super().__init__(dict.fromkeys(["freezer", *self._controllers], root))

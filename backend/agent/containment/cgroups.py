@@ -166,6 +166,7 @@ def pids_beneath(path: str) -> list[int]:
 
 class CgroupDriver(Driver):
     EFFECTIVE_CPUS: str
+    EFFECTIVE_MEMS: str
     _GROUP: type[Cgroup]
 
     def __init__(self, roots: dict[str, str]) -> None:
@@ -182,6 +183,12 @@ class CgroupDriver(Driver):
         if "cpuset" not in self.roots:
             return os.sched_getaffinity(0)
         return set(parse_cpu_list(read(f"{self.roots['cpuset']}/{self.EFFECTIVE_CPUS}")))
+
+    def usable_mems(self, wanted: list[int]) -> list[int]:
+        if "cpuset" not in self.roots:
+            return wanted
+        allowed = parse_cpu_list(read(f"{self.roots['cpuset']}/{self.EFFECTIVE_MEMS}"))
+        return [node for node in wanted if node in allowed] or allowed
 
     def job(self, job: str, uid: int) -> Group:
         return self._GROUP(f"job_{job}", None, self, f"uid_{uid}/job_{job}")

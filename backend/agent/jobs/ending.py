@@ -34,7 +34,7 @@ def end(job: Job, note: str, on_clean: Callable[[Job], object]) -> Ended:
             if not record.cleaned:
                 retry_cleaning(job, on_clean)
         assert record.ended
-        return cast(Ended, {**record.ended, "tasks": record.tallies() + record.ended["tasks"]})
+        return cast(Ended, {**record.ended, "tasks": record.final_tallies()})
 
 
 def _conclude(job: Job, note: str) -> None:

@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from .. import procfs
 from ..containment.base import wait_until
@@ -16,7 +17,7 @@ from ..runtime import Refusal
 from . import belongings
 from .host import Host
 from .limits import Breach, Limiter
-from .record import Record
+from .record import MOST_TALLIES, Record
 from .steps import ExecStep, Step
 from .streams import Terminal
 from .tasks import greatest
@@ -37,6 +38,7 @@ class Job:
         self.group = host.driver.job(job_id, record.uid)
         self.group.cpus, self.group.mems = record.cpus, record.mems
         self.steps: dict[int, Step] = {}
+        self.steps_seen: set[int] = set()
         self.output: int | None = None
         self.terminal: Terminal | None = None
         self.ending: str | None = None  # the server's note, from the moment it asks for the end
@@ -232,20 +234,20 @@ class Job:
         self.host.loop.in_thread(write)
         done.wait(_NOTE_SECONDS)
 
-    def tally(self, sampled: Usage) -> tuple[Usage, list[dict[str, object]]]:
+    def tally(self, sampled: Usage) -> tuple[Usage, list[dict[str, Any]]]:
         """The job's usage, given the sampler's count of it, and that of each task."""
         alone = self.record.steps_run == 0 and not self.record.joined
         with self.lock:
             steps, finished = list(self.steps.values()), self.record.tallies()
         tasks = finished + [task for step in steps for task in step.tallies(sampled if alone else None)]
-        usages: list[Usage] = [task["usage"] for task in tasks]  # type: ignore[misc]
+        usages: list[Usage] = [task["usage"] for task in tasks]
         reaped: Usage = {key: sum(usage.get(key) or 0 for usage in usages) for key in _SUMMED}
         for key in ("vmem_peak", "mem_peak") if self.watched and self.counters.walks else ("vmem_peak",):
             reaped[key] = max((usage.get(key) or 0 for usage in usages), default=0) or None
         total = greatest(sampled, reaped)
         for usage in usages:  # a task's own high-water mark may include cache that has gone since
             usage["mem_peak"] = min(usage.get("mem_peak") or 0, total.get("mem_peak") or 0) or None
-        return total, tasks
+        return total, tasks[max(0, len(finished) - MOST_TALLIES) :]
 
     def check_drift(self) -> None:
         """Reports, once, each thing that someone else has changed."""

@@ -32,7 +32,10 @@ else:
 
 _SET_NAME, _SET_CHILD_SUBREAPER = 15, 36
 _ABANDONED_CHECK_MILLISECONDS = 5000
-_prctl = ctypes.CDLL(None).prctl
+_KEYCTL_SYSCALL = {"x86_64": 250, "aarch64": 219, "riscv64": 219, "ppc64le": 271, "ppc64": 271, "s390x": 280}
+_JOIN_SESSION_KEYRING = 1
+_libc = ctypes.CDLL(None)
+_prctl, _syscall, _keyctl = _libc.prctl, _libc.syscall, _KEYCTL_SYSCALL.get(os.uname().machine)
 
 
 def main() -> None:
@@ -71,6 +74,8 @@ def _keep(request: bytes, fds: list[int]) -> None:
     held, stdio = rest[: int(count)], rest[int(count) :]
     os.setsid()
     _prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if _keyctl and os.geteuid() == 0:  # a change of uid alone leaves the keys of root's login within reach
+        _syscall(_keyctl, _JOIN_SESSION_KEYRING, None)
     deaths, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda number, frame: None)

@@ -13,6 +13,7 @@ from ..log import log
 from ..procfs import read_file
 from ..protocol import Limits
 
+MOST_TALLIES = 2000  # of finished tasks, in one answer
 _BLOCK = 4096
 
 
@@ -92,11 +93,16 @@ class Record:
     def keeper_address(self, step: int, task: int) -> str:
         return f"{self._folder}/{step}.{task}.sock"
 
-    def add_tally(self, tally: dict[str, object]) -> None:
+    def final_tallies(self) -> list[dict[str, Any]]:
+        """Of the job's command and its latest tasks, once it has ended."""
+        assert self.ended
+        return [*self.ended["tasks"], *self.tallies()[-MOST_TALLIES:]]
+
+    def add_tally(self, tally: dict[str, Any]) -> None:
         with suppress(OSError), open(f"{self._folder}/tallies", "a") as file:
             file.write("\n" + json.dumps(tally))
 
-    def tallies(self) -> list[dict[str, object]]:
+    def tallies(self) -> list[dict[str, Any]]:
         """Of the tasks that have finished."""
         found = []
         for line in (read_file(f"{self._folder}/tallies") or b"").splitlines():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import binascii
 import os
 import signal
+import socket
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -19,6 +20,7 @@ from .tasks import order_for
 
 _NO_LIMITS = Limits(mem=None, vmem=None, time=None)
 _SURVEY_SECONDS = 60.0
+_MOST_TASKS = 1024  # each has a keeper, which is outside the job's limits
 
 
 def start(job: Job, request: Start) -> None:
@@ -55,7 +57,8 @@ def _start_once(job: Job, request: Start) -> None:
             task.group.create()
             task.launch(order, held, [stdio] * 3)
         except OSError as error:
-            _refuse(job, Refusal(f"cannot launch the job: {error}", "CPUSET_ERROR"))
+            event = None if isinstance(error, socket.timeout) else "CPUSET_ERROR"  # it may yet run
+            _refuse(job, Refusal(f"cannot launch the job: {error}", event))
             return
     try:
         task.await_execution(partial(setattr, job, "output"))
@@ -137,6 +140,7 @@ def run_step(job: Job, call: Call, request: Exec) -> None:
             }
             job.host.loop.in_thread(_survey, job, job.steps[0])
         record.steps_run += 1
+        job.steps_seen.add(number)
         saved = _describe(request["launch"], request["tasks"], cpus, request["limits"], record.elapsed())
         record.steps[str(number)] = saved
         record.save()
@@ -162,8 +166,11 @@ def _check_step(job: Job, request: Exec) -> None:
     record, number, node = job.record, request["step"], job.host.node
     if record.frozen:
         raise Refusal(f"job {job.id} is suspended")
-    if number < 1 or number in job.steps or any(task["step"] == number for task in record.tallies()):
+    if number < 1 or number in job.steps_seen:
         raise Refusal(f"step {number} of job {job.id} has already been run on {node}")
+    most = min(_MOST_TASKS, job.host.settings["max_processes"])
+    if len(request["tasks"]) + sum(len(step.tasks) for step in job.steps.values()) > most:
+        raise Refusal(f"a job can have at most {most} tasks at once on a node")
     if (request["cpus"] or 0) > len(record.cpus):
         raise Refusal(f"job {job.id} has only {len(record.cpus)} CPUs on {node}")
 
@@ -231,6 +238,7 @@ def adopt(job: Job) -> None:
     with job.lock:
         for number in map(int, record.steps):
             job.steps[number] = _exec_step(job, number) if number else _main_step(job)
+        job.steps_seen.update(job.steps, (task["step"] for task in record.tallies()))
         if record.joined:
             sessions = job.group.child("step_ssh").child("task_0")
             for pid, _ in _still_there(record.joined):

@@ -95,8 +95,6 @@ class Jobs:
         name = f"corral-{host.name}"
         try:
             site = choose_site(name, settings["containment"], settings["cgroup"], host.agent.delegated)
-            if site == self._site:
-                return
             driver = open_driver(site)
         except OSError as error:
             if settings["cgroup"]:
@@ -104,11 +102,12 @@ class Jobs:
             log(f"cannot use cgroups: {error}")
             site = Site(driver="processes", roots={})
             driver = open_driver(site)
-        if self._site:
-            host.driver.close()
+        if site != self._site:
+            if self._site:
+                host.driver.close()
+            with suppress(OSError), open(f"{host.agent.folder}/containment.json", "w") as file:
+                json.dump(site, file)
         host.driver, self._site = driver, site
-        with suppress(OSError), open(f"{host.agent.folder}/containment.json", "w") as file:
-            json.dump(site, file)
 
     def _adopt(self) -> None:
         host = self._host
@@ -161,8 +160,9 @@ class Jobs:
 
     def _hardware(self) -> dict[str, object]:
         host, usable = self._host, self._host.driver.cpus()
+        cpus = [cpu for cpu in read_cpus() if cpu["cpu"] in usable]
         return {
-            "cpus": [cpu for cpu in read_cpus() if cpu["cpu"] in usable],
+            "cpus": [{**cpu, "mems": host.driver.usable_mems(cpu["mems"])} for cpu in cpus],
             "memory": (procfs.number_after(procfs.read_file("/proc/meminfo") or b"", b"MemTotal:") or 0)
             * 1024,
             "numa_memory": read_numa_memory(),
@@ -228,7 +228,7 @@ class Jobs:
         if job is None or not job.record.prepared:
             return Tally(usage={}, tasks=[])
         if ended := job.record.ended:
-            return Tally(usage=ended["usage"], tasks=job.record.tallies() + ended["tasks"])
+            return Tally(usage=ended["usage"], tasks=job.record.final_tallies())
         job.check_drift()
         usage, tasks = job.tally(self._host.sampler.usage(name))
         return Tally(usage=usage, tasks=tasks)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..containment.base import Group, wait_until
 from ..counters import Usage
@@ -47,9 +47,9 @@ class Step:
         """Waits until its keepers have reaped everything, killing what was moved out of its group."""
         return wait_until(lambda: all(map(Task.kill_strays, self.tasks.values())), timeout)
 
-    def tallies(self, known: Usage | None = None) -> list[dict[str, object]]:
+    def tallies(self, known: Usage | None = None) -> list[dict[str, Any]]:
         """`known` is the usage of its only task, where the job has had no other."""
-        found: list[dict[str, object]] = []
+        found: list[dict[str, Any]] = []
         for rank, task in self.tasks.items():
             if known is None:
                 task.survey()

@@ -8,7 +8,6 @@ import os
 import select
 import struct
 import termios
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -17,6 +16,7 @@ from ..runtime import Call
 
 _CHUNK = 32 << 10
 _MOST_BUFFERED = 1 << 20  # by a pipe
+_MOST_TYPED = 4 << 20  # and not yet read by the job; more is dropped
 
 
 class Bell:
@@ -95,7 +95,7 @@ class Terminal:
 
     def attach(self, call: Call) -> None:
         """Returns when the command has ended, the call is cancelled, or another call has taken over."""
-        typed: deque[bytes] = deque()
+        typed = bytearray()
         earlier, bell = self._bell, Bell()
         self._call, self._bell = call, bell
         earlier.ring()
@@ -103,8 +103,8 @@ class Terminal:
         def take(value: dict[str, Any]) -> None:
             if value.get("size"):
                 self.resize(*value["size"])
-            if value.get("data"):
-                typed.append(binascii.a2b_base64(value["data"]))
+            if value.get("data") and len(typed) < _MOST_TYPED:
+                typed.extend(binascii.a2b_base64(value["data"]))
                 bell.ring()
 
         def show(data: str) -> None:
@@ -123,12 +123,10 @@ class Terminal:
             relay(self.master, show, drain=True)
             call.send(self._last)
 
-    def _type(self, typed: deque[bytes]) -> None:
+    def _type(self, typed: bytearray) -> None:
         with suppress(OSError):
             while typed:
-                typed[0] = typed[0][os.write(self.master, typed[0]) :]
-                if not typed[0]:
-                    typed.popleft()
+                del typed[: os.write(self.master, typed[:4096])]
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         for fd in (getattr(self, "master", None), self._slave):

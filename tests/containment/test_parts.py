@@ -1,0 +1,66 @@
+"""Parts that are best tried alone."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from backend.agent.jobs import limits
+from backend.agent.jobs.record import Record
+
+PID_REUSE = """
+import subprocess, time
+from backend.agent.containment.processes import ProcessDriver
+
+def sleeper(pid):
+    with open("/proc/sys/kernel/ns_last_pid", "w") as file:
+        file.write(str(pid - 1))
+    process = subprocess.Popen(["sleep", "600"])
+    assert process.pid == pid
+    return process
+
+for action in (lambda job: job.signal(9), lambda job: job.kill(5), lambda job: job.freeze(5)):
+    job = ProcessDriver().job("1", 0)
+    job.cpus = list(ProcessDriver().cpus())
+    member = sleeper(4100)
+    job.admit(member.pid)
+    assert job.pids() == [4100]
+    member.kill()
+    member.wait()
+    time.sleep(0.03)  # a later clock tick
+    newcomer = sleeper(4100)
+    action(job)
+    assert job.pids() == []
+    newcomer.terminate()
+    assert newcomer.wait(20) == -15
+"""
+
+
+def test_a_reused_pid_is_neither_counted_nor_signalled(root):
+    private = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    subprocess.run([*private, sys.executable, "-c", PID_REUSE], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_a_record_survives_a_write_that_was_cut_short(tmp_path):
+    record = Record(str(tmp_path))
+    record.create()
+    for ran in (1.0, 2.0):
+        record.ran = ran
+        record.save()
+    assert Record.load(str(tmp_path)).ran == 2.0
+    os.truncate(tmp_path / f"record.{record.version % 2}", 100)
+    assert Record.load(str(tmp_path)).ran == 1.0
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the model needs Python 3.11")
+def test_the_agent_words_sizes_and_durations_as_the_server_does():
+    from backend.model import units
+
+    chance = random.Random(1)
+    for _ in range(2000):
+        size, seconds = int(2 ** chance.uniform(0, 48)), 10 ** chance.uniform(-2, 7)
+        assert limits.format_size(size) == units.format_size(size)
+        assert limits.format_duration(seconds) == units.format_duration(seconds)
