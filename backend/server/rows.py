@@ -229,6 +229,8 @@ def _words(job: Job) -> str:
 def _run_seconds(job: Job) -> float | None:
     if job.started is None:
         return None
+    if not job.pauses and job.ended is None:  # most jobs, and a sort asks each of them every second
+        return max(0, int(1000 * (time.time() - job.started))) / 1000
     # Rounding hides the float noise that would make a suspended job's row differ each time.
     return round(job.run_seconds(time.time()) or 0.0, 3)
 

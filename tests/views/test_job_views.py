@@ -1,6 +1,7 @@
 import asyncio
 import random
 from contextlib import AsyncExitStack
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from backend.model.jobs import ENDED, Ask, Control, JobState, Usage
 from backend.server.views import ordering, orderings
 from backend.server.views.orderings import Spec
 from backend.store import finished
+from backend.store.database import DatabaseAway
 from tests.support.stage import ADMIN, ANA, G, make_job, until
 
 WAITING, RUNNING, SUSPENDED = JobState.WAITING, JobState.RUNNING, JobState.SUSPENDED
@@ -302,3 +304,13 @@ async def test_a_user_cannot_open_windows_without_end(stage):
             await stage.first(WatchJobs(), ANA)
         await stage.first(WatchJobs(), ADMIN)
     await stage.first(WatchJobs(), ANA)
+
+
+async def test_a_window_opens_while_the_database_is_away_and_fills_when_it_is_back(stage, database):
+    await stage.put(make_job(1), make_job(2, ERROR))
+    async with stage.stream(WatchJobs(finished=True)) as windows:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(database, "connection", Mock(side_effect=DatabaseAway("away")))
+            window = await until(windows)
+            assert (keys(window), window.finished_cut) == ([1], True)
+        assert keys(await until(windows, lambda window: not window.finished_cut)) == [1, 2]
