@@ -2,6 +2,7 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PYTHON39 ?= python3.9
+AGENT_PYTEST := .venv/agent/bin/python -m pytest -W ignore::pytest.PytestConfigWarning
 HAS_POSTGRESQL := from backend.store.binaries import find_binaries; find_binaries(None)
 
 .PHONY: help install demo test test-agent test-labs lint bench screenshots clean
@@ -18,7 +19,8 @@ test: .venv/.developing  ## Run the tests
 	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-agent: .venv/agent/.installed  ## Run the agent's tests on Python 3.9, the oldest that a node may have
-	.venv/agent/bin/python -m pytest --noconftest -W ignore::pytest.PytestConfigWarning tests/agent $(ARGS)
+	$(AGENT_PYTEST) --confcutdir=tests/agent tests/agent $(ARGS)
+	$(AGENT_PYTEST) --confcutdir=tests/containment tests/containment $(ARGS)
 
 test-labs: .venv/.developing  ## Run the slow tests: cgroup v2, Slurm, OAR, installation, faults (as root)
 	$(BIN)/python -m pytest -m lab $(ARGS)
