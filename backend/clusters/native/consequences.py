@@ -48,8 +48,9 @@ def raise_event(
 ) -> Event:
     """Logs an event and applies its ruling. `message` is also the reason of what it changes."""
     job = job and (change.job(job.key) or job)
-    event = change.event(type, message, job=job, nodes=nodes, actor=actor)
-    ruling = guarded(type, facts_of(job, event.nodes, change.now, cleaned_up=cleaned_up))
+    facts = facts_of(job, nodes, change.now, cleaned_up=cleaned_up)
+    event = change.event(type, message, job=job, nodes=facts.event_nodes or facts.job_nodes, actor=actor)
+    ruling = guarded(type, facts)
     if job:
         job = _move(change, job, ruling, message)
     about = f"job {job.id}: {message}" if job else message

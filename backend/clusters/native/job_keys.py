@@ -19,4 +19,5 @@ def key_of(job: Job, secret: str) -> JobKey:
     return {
         "private": key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()).decode(),
         "public": key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode(),
+        "hosts": {},
     }

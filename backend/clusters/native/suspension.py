@@ -52,6 +52,9 @@ class Suspension:
             latest = change.job(job.key) or job
             if latest.state not in (QUEUED if job.state in QUEUED else STARTED):
                 raise wrong_state(latest, job.state)
+            unchanged = latest.control.held_by_admin and not (duration or latest.control.resume_at)
+            if unchanged and latest.state in (JobState.SUSPENDED, JobState.HOLD):
+                return latest
             word = "held" if job.state in QUEUED else "suspended"
             raise_event(change, "HOLD_RUNNING_JOB", f"{word} {reason}", job=latest, actor=actor)
             latest = change.job(job.key) or job
@@ -173,7 +176,7 @@ class Suspension:
 
         def decide(change: Change, job: Job) -> None:
             if not hook and not failures:
-                change.event("JOB_RESUMED", "runs again", job=job)
+                change.event("JOB_RESUMED", "runs again", job=job, nodes=job.nodes)
                 change.move_job(job, JobState.RUNNING, job.reason if job.control.at_limit else "running")
                 return
             message = f"could not be resumed: {hook.message if hook else describe(failures)}"

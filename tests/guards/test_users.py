@@ -1,0 +1,178 @@
+"""What real unprivileged users can and cannot do on root's server."""
+
+import grp
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.corral import Corral
+from tests.support.driver import Driver
+from tests.support.users import ANA, BEN, as_user
+from tests.support.waiting import wait_until
+
+SECRET = "s3cret-value"
+ADMIN = 3  # the account `sys`, whose own group is the admin group here
+
+
+@pytest.fixture(scope="module")
+def site(installed):
+    config = f'[cluster]\njobs_per_cpu = 16\nadmin_group = "{grp.getgrgid(ADMIN).gr_name}"\n'
+    with Corral(config, program=[installed]) as corral:
+        yield corral.up()
+
+
+@pytest.fixture(scope="module")
+def anas(site):
+    script = f"echo {SECRET}; exec sleep 1000"
+    id = site.start(
+        "--mem", "200M", "--time", "1h", "--", "sh", "-c", script, user=ANA, environment={"TOKEN": SECRET}
+    )
+    wait_until((site.work / f"corral-{id}.out").read_text)
+    return id
+
+
+def refused(site, user, *words):
+    done = site.cli(*words, user=user, status=1)
+    assert SECRET not in done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "kill ID",
+        "hold ID",
+        "resume ID",
+        "requeue ID",
+        "signal TERM ID",
+        "set ID --mem 100M",
+        "logs ID",
+        "exec ID -- id",
+    ],
+)
+def test_nobody_touches_anothers_job(site, anas, words):
+    assert "admin" in refused(site, BEN, *words.replace("ID", anas).split())
+    assert site.job(anas)["state"] == "Running"
+
+
+def test_a_filter_reaches_only_ones_own_jobs(site, anas):
+    own = site.start("--", "sleep", "1000", user=BEN)
+    site.cli("kill", "--where", "state:running", user=BEN)
+    assert (site.job(own)["state"], site.job(anas)["state"]) == ("Error", "Running")
+
+
+def test_others_see_the_overview_without_the_command(site, anas):
+    for words in ("jobs", f"job {anas}", f"ps {anas}", "events", "nodes", "status"):
+        assert SECRET not in site.cli("--json", *words.split(), user=BEN).stdout
+    assert anas in [job["id"] for job in site.json("jobs", user=BEN)]
+    assert SECRET in site.cli("job", anas, user=ANA).stdout
+    assert SECRET in site.cli("logs", anas, user=ADMIN).stdout
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "suspend ID",
+        "set ID --mem 1G",
+        "set ID --time 2h",
+        "set ID --cpus 2",
+        "run --borrow -- true",
+        "run --on-limit warn -- true",
+        "run --notify exec:/bin/true -- true",
+        "event post CPUSET_ERROR --node local",
+        "node drain local",
+        "node state local Dead --kill-jobs",
+        "node exec local -- id",
+        "node heal local",
+        "node trust local",
+        "queue stop",
+        "down",
+    ],
+)
+def test_only_an_admin_may(site, anas, words):
+    assert "admin" in refused(site, ANA, *words.replace("ID", anas).split())
+
+
+def test_a_user_lifts_their_own_hold_but_not_an_admins(site, anas):
+    id = site.run("--hold", "--", "true", user=ANA)
+    site.cli("hold", id, user=ADMIN)
+    site.cli("hold", id, user=ANA)
+    assert "admin" in refused(site, ANA, "resume", id)
+    site.cli("suspend", anas, user=ADMIN)
+    assert "admin" in refused(site, ANA, "resume", anas) and "admin" in refused(site, ANA, "requeue", anas)
+    site.cli("resume", anas, id)
+    site.cli("resume", site.run("--hold", "--", "true", user=ANA), user=ANA)
+
+
+def test_a_job_and_its_steps_run_as_their_submitter_whatever_the_environment_says(site, anas):
+    id = site.run("--", "sh", "-c", "id -u; id -G", user=BEN, environment={"USER": "root", "SUDO_UID": "0"})
+    site.wait(id)
+    assert (site.work / f"corral-{id}.out").read_text().split() == [str(BEN), str(BEN)]
+    assert site.cli("exec", anas, "--", "id", "-u").stdout.strip() == str(ANA)
+
+
+def test_a_link_gives_no_more_than_the_users_own_rights(site):
+    private = site.folder / "private"
+    private.touch(0o600)
+    private.write_text(SECRET)
+    link = site.work / "link"
+    subprocess.run(as_user(BEN, "ln", "-s", private, link), check=True)
+    assert site.wait(site.run("--output", link, "--", "echo", "overwritten", user=BEN))["state"] == "Error"
+    assert private.read_text() == SECRET
+
+    id = site.wait(site.run("--", "true", user=BEN))["id"]
+    subprocess.run(as_user(BEN, "ln", "-sf", private, site.work / f"corral-{id}.out"), check=True)
+    refused(site, BEN, "logs", id)
+    refused(site, None, "logs", id)
+
+
+def test_a_pipe_for_output_takes_no_node_out(site):
+    subprocess.run(as_user(BEN, "mkfifo", site.work / "pipe"), check=True)
+    assert site.wait(site.run("--output", "pipe", "--", "true", user=BEN))["state"] == "Error"
+    assert site.node("local")["state"] == "Alive"
+
+
+def test_the_database_the_agent_and_the_logs_are_out_of_reach(site, installed, anas):
+    sockets = [path for path in site.home.path.rglob("*") if path.is_socket() and path != site.home.socket]
+    assert {"database", "agents"} <= {path.relative_to(site.home.path).parts[0] for path in sockets}
+    reach = (
+        "import os, socket, sys; os.chdir(sys.argv[1]); socket.socket(socket.AF_UNIX).connect(sys.argv[2])"
+    )
+    for path in sockets:
+        command = as_user(BEN, installed.with_name("python"), "-c", reach, path.parent, path.name)
+        assert "PermissionError" in subprocess.run(command, capture_output=True, text=True).stderr, path
+    readable = subprocess.run(as_user(BEN, "grep", "-rls", SECRET, site.home.path), capture_output=True)
+    assert readable.stdout == b""
+    refused(site, BEN, "backup", site.work / "stolen")
+
+
+def test_a_jobs_environment_is_in_no_log_and_no_process_list(site, anas):
+    id = site.start("--", "sleep", "1000", user=ANA, environment={"TOKEN": "other-secret"})
+    assert "other-secret" not in site.log() + site.cli("events").stdout + site.cli("--json", "job", id).stdout
+    listing = subprocess.run(as_user(BEN, "ps", "axeww"), capture_output=True, text=True, check=True).stdout
+    assert "sleep 1000" in listing and "other-secret" not in listing
+
+
+def test_a_user_cannot_leave_their_jobs_cgroup_or_raise_its_limit(site, anas):
+    (pid,) = Driver(site).pids(anas)
+    if site.node("local")["containment"] == "processes":
+        pytest.skip("needs cgroups")
+    lines = (line.split(":", 2) for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
+    folders = [Path("/sys/fs/cgroup", names, path[1:]) for _, names, path in lines if "corral-" in path]
+    above = [folder.parents[depth] for folder in folders for depth in range(4)]
+    # Anyone may register for notifications.
+    search = ["find", *folders, *above, "-maxdepth", "1", "-writable", "!", "-name", "cgroup.event_control"]
+    assert folders and subprocess.run(as_user(ANA, *search), capture_output=True).stdout == b""
+
+
+def test_taking_the_admin_group_away_takes_effect_on_reload(site, anas):
+    before = site.home.config_file.read_text()
+    with site.popen("events", "-f", user=ADMIN) as follower:
+        follower.stdout.readline()
+        site.configure(before.replace("admin_group", "# admin_group"))
+        os.kill(site.json("status")["server_pid"], signal.SIGHUP)
+        follower.communicate(timeout=45)
+    assert "admin" in refused(site, ADMIN, "suspend", anas)
