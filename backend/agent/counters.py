@@ -173,6 +173,7 @@ class _CgroupCounters(Counters):
         self._stat = b""
         self._high_water = self._number("peak") or 0  # what cache was in it is unknown
         self._cache = self._most_cache = self._faulted = 0
+        self._huge_faulted = self._huge_faults()
 
     def pids(self) -> list[int]:
         found: set[int] = set()
@@ -252,16 +253,23 @@ class _CgroupCounters(Counters):
         The mark includes cache, even of a file that came and went unseen; so no more of its rise is believed
         than page faults can have brought in.
         """
+        faults = self._faults()  # from before the mark is read, as the job may grow meanwhile
         mark = self._number("peak")
         if mark and mark > self._high_water and self._read_memory():
+            huge = self._huge_faults()
             self._high_water = mark
-            possible = (self.mem_peak or 0) + self._faulted_in() - self._faulted
+            faulted_in = (self._faults() - self._faulted) * PAGE + (huge - self._huge_faulted) * _HUGE_PAGE
+            possible = (self.mem_peak or 0) + faulted_in
             self._seen(max(0, min(possible, mark - self._most_cache - self._kernel_memory())))
-        self._most_cache, self._faulted = self._cache, self._faulted_in()
+            if self._number("peak") == mark:
+                self._huge_faulted = huge
+        self._most_cache, self._faulted = self._cache, faults
 
-    def _faulted_in(self) -> int:
-        small = number_after(self._stat, self._FAULTS_KEY) or 0
-        return small * PAGE + (number_after(self._stat, b"\nthp_fault_alloc ") or 0) * _HUGE_PAGE
+    def _faults(self) -> int:
+        return number_after(self._stat, self._FAULTS_KEY) or 0
+
+    def _huge_faults(self) -> int:
+        return number_after(self._stat, b"\nthp_fault_alloc ") or 0
 
 
 class Cgroup2Counters(_CgroupCounters):
@@ -337,6 +345,10 @@ class Cgroup1Counters(_CgroupCounters):
 
     def _kernel_memory(self) -> int:
         return self._number("kernel") or 0
+
+    def _huge_faults(self) -> int:
+        """The whole node's, as v1 does not count them."""
+        return number_after(procfs.read_file("/proc/vmstat") or b"", b"\nthp_fault_alloc ") or 0
 
     def _details(self) -> Details:
         threads = self._number("threads") if "threads" in self._files else self._threads

@@ -69,6 +69,7 @@ class Sampler:
         self._meters: dict[str, JobMeter] = {}  # replaced, never changed, so that a tick needs no lock
         self._noted: deque[tuple[str, Values]] = deque()
         self._unsurveyed: deque[JobMeter] = deque()
+        self._last_report: list[Minute] = []
         self._turn = 0
         self._surveyed = self._reported = 0
         spread = zlib.crc32(agent.node.encode()) / 2**32
@@ -79,7 +80,7 @@ class Sampler:
         self._node.network(1)
         agent.on_hello("sampling", self._hello)
         agent.handle("sample_clock", self._read_clock, inline=True)
-        agent.handle("unsent", self._unsent)
+        agent.handle("recent", self._recent)
         agent.handle("latest", self._latest, inline=True)
         agent.handle("processes", self._processes)
         agent.on_shutdown(self._shut_down)
@@ -111,6 +112,7 @@ class Sampler:
         if meter:
             meter.counters.close()
         with self._reporting:
+            self._last_report = [minute for minute in self._last_report if minute["label"] != label]
             minutes = self._minutes.open()
             unsent = [entry for minute in minutes for entry in minute.summarise(label)]
             if unsent:
@@ -210,6 +212,7 @@ class Sampler:
                 entries = minute.summarise()
                 if entries:
                     self._agent.report("samples", {"minutes": entries})
+                    self._last_report = entries
                 self._minutes.remove(minute)
 
     def _shut_down(self) -> None:
@@ -218,7 +221,7 @@ class Sampler:
 
     def _hello(self, settings: SamplingSettings) -> dict[str, Any]:
         self._sensors.configure(settings["sensors"])
-        return {"unsent": self._unsent(None), "time": self._clock.now()}
+        return {"unsent": self._unsent(), "time": self._clock.now()}
 
     def _read_clock(self, call: Call, offset: float | None = None) -> dict[str, float]:
         if offset is not None and self._clock.set(offset):
@@ -226,8 +229,16 @@ class Sampler:
                 self._minutes.remove(minute)
         return {"time": self._clock.now(), "offset": self._clock.offset}
 
-    def _unsent(self, call: Call | None, label: str | None = None) -> list[Minute]:
+    def _unsent(self, label: str | None = None) -> list[Minute]:
         return [entry for minute in self._minutes.open() for entry in minute.summarise(label)]
+
+    def _recent(self, call: Call, label: str) -> list[Minute]:
+        """With the minute last reported: a job's other nodes may have yet to report theirs."""
+        minutes = self._unsent(label)
+        if minutes:
+            first = minutes[0]["time"]
+            return [m for m in self._last_report if m["label"] == label and m["time"] < first] + minutes
+        return []
 
     def _latest(self, call: Call, label: str) -> Values:
         """The newest value of each of a job's metrics but CPU and memory."""

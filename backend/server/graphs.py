@@ -85,18 +85,20 @@ class Graph:
         if lines != [TOTAL] and len(lines) * (end - start) / 60 > _MOST_MINUTES:
             stored.width = max(HOUR, stored.width - stored.width % HOUR)
         # Asked first: a minute that is reported meanwhile is then found in the database.
-        unsent = await self._unsent(nodes) if end > time.time() - 120 else {}
+        recent = await self._recent(nodes) if end > time.time() - 120 else {}
         await self._source.settled()
         async with self._database.connection() as conn:
             reader = HistoryReader(conn, self._source.key)
-            at_least = len(nodes) if lines == [TOTAL] and self._source.on_every_node else 1
+            whole = lines == [TOTAL] and self._source.on_every_node
             for metric in self._request.metrics:
+                # A sensor may have something to say on only some of the nodes.
+                at_least = len(nodes) if whole and metric in METRICS else 1
                 for line, at, peak in await reader.peaks(metric, lines, start, end, stored.width, at_least):
                     stored.peaks[metric, line][at] = peak
             stored.metrics = await reader.metrics(nodes[0], start, end)
             if self._step < 60 and stored.width == 60 and CHANNELS.keys() & self._request.metrics:
                 await self._load_seconds(reader, stored, nodes, end)
-        self._add_unsent(stored, unsent, nodes)
+        self._add_recent(stored, recent, nodes)
         self._stored = stored
 
     def draw(self) -> Graphs:
@@ -151,16 +153,16 @@ class Graph:
         kept = set(list(dict.fromkeys(chosen + nodes))[:MOST_LINES])
         return [node for node in nodes if node in kept]
 
-    async def _unsent(self, nodes: list[str]) -> dict[str, list[Minute]]:
+    async def _recent(self, nodes: list[str]) -> dict[str, list[Minute]]:
         """One node tells which metrics there are; a graph of one that is not pushed needs them all."""
         needs_all = not CHANNELS.keys() >= set(self._request.metrics) and len(nodes) <= MOST_LINES
         answering = [node for node in nodes if (feed := self._source.feed(node)) and not feed.stale]
-        return await self._source.unsent(answering if needs_all else answering[:1])
+        return await self._source.recent(answering if needs_all else answering[:1])
 
-    def _add_unsent(self, stored: _Stored, unsent: dict[str, list[Minute]], nodes: list[str]) -> None:
+    def _add_recent(self, stored: _Stored, recent: dict[str, list[Minute]], nodes: list[str]) -> None:
         summed = self._lines() == [TOTAL]
         terms: dict[tuple[LineKey, int], list[float]] = defaultdict(list)
-        for node, minutes in unsent.items():
+        for node, minutes in recent.items():
             for minute in minutes:
                 peaks = dict(zip(METRICS, minute.metrics[1::2], strict=False))
                 peaks.update((name, peak) for name, (_, peak) in minute.named.items() if name.isprintable())
@@ -170,7 +172,12 @@ class Graph:
                         if metric not in CHANNELS:
                             terms[(metric, TOTAL if summed else node), minute.time].append(peak)
         for (line, at), values in terms.items():
-            if not summed or len(values) == len(nodes):
+            if (
+                not summed
+                or len(values) == len(nodes)
+                or line[0] not in METRICS
+                or not self._source.on_every_node
+            ):
                 at -= at % stored.width
                 stored.peaks[line][at] = max(sum(values), stored.peaks[line].get(at, GAP))
 

@@ -46,7 +46,7 @@ class SamplePages:
     async def read(self, since: float, per_minute: bool) -> AsyncIterator[list[Sample]]:
         born, end = self._source.lifetime()
         start = int(max(born - 1, since, time.time() - self._config.per_minute))
-        unsent = await self._unsent() if per_minute else []
+        recent = await self._recent() if per_minute else []
         await self._source.settled()
         stretch = 60 * max(1, min(DAY // 60, _MINUTES_A_READ // len(self._nodes)))
         if not per_minute:
@@ -55,27 +55,27 @@ class SamplePages:
         for first in range(start - start % stretch, end + 1, stretch):
             first, after = max(first, earliest), min(first + stretch, end + 1)
             if per_minute:
-                samples = await self._minutes(first, after, unsent)
+                samples = await self._minutes(first, after, recent)
             else:
                 samples = await self._finest(first, after, start)
             while page := list(islice(samples, PAGE)):
                 yield page
 
-    async def _unsent(self) -> list[Sample]:
+    async def _recent(self) -> list[Sample]:
         return [
             minute_sample(minute.time, node, minute.metrics, minute.named)
-            for node, minutes in (await self._source.unsent(self._nodes)).items()
+            for node, minutes in (await self._source.recent(self._nodes)).items()
             for minute in minutes
         ]
 
-    async def _minutes(self, start: int, end: int, unsent: list[Sample]) -> Iterator[Sample]:
+    async def _minutes(self, start: int, end: int, recent: list[Sample]) -> Iterator[Sample]:
         async with self._database.connection() as conn:
             reader = HistoryReader(conn, self._source.key)
             rows = await reader.means(self._nodes, start, end)
             named: dict[tuple[int, str], dict[str, tuple[float, float]]] = defaultdict(dict)
             for at, node, metric, mean, peak in await reader.named_means(self._nodes, start, end):
                 named[at, node][metric] = mean, peak
-        samples = [sample for sample in unsent if start <= sample.time < end]
+        samples = [sample for sample in recent if start <= sample.time < end]
         samples += [minute_sample(at, node, metrics, named[at, node]) for at, node, *metrics in rows]
         return iter(sorted({_order(sample): sample for sample in samples}.values(), key=_order))
 

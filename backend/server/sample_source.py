@@ -73,9 +73,9 @@ class Source:
                 await asyncio.sleep(0)
         return found
 
-    async def unsent(self, nodes: list[str]) -> dict[str, list[Minute]]:
-        """The minutes that nodes have yet to report."""
-        return await self.ask(nodes, "unsent", list[Minute])
+    async def recent(self, nodes: list[str]) -> dict[str, list[Minute]]:
+        """The last two minutes or so, which nodes may have yet to report."""
+        return await self.ask(nodes, "recent", list[Minute])
 
     async def ask(
         self, nodes: list[str], op: str, type: Any, timeout: float = _ASK_TIMEOUT

@@ -164,7 +164,7 @@ ctypes.CDLL(None).pthread_exit(None)
 def test_a_peak_between_two_readings_is_found(start, driver):
     code = """
 data = mmap.mmap(-1, 80 * MIB, flags=mmap.MAP_PRIVATE)
-if not os.path.exists('/sys/fs/cgroup/cgroup.procs'): data.madvise(mmap.MADV_NOHUGEPAGE)  # v1 counts none
+data.madvise(mmap.MADV_HUGEPAGE, 0, 40 * MIB)
 for at in range(0, 80 * MIB, 4096): data[at] = 1
 data.close()
 ready()
@@ -271,3 +271,21 @@ def test_a_kernel_whose_memory_counters_lack_shared_memory(tmp_path):
     (tmp_path / "cpuacct.usage").write_text("2000000000\n")
     counters = Cgroup1Counters({"memory": str(tmp_path), "cpuacct": str(tmp_path)})
     assert counters.read() == Reading(2, 100, 900, None, 3)
+
+
+def test_a_peak_that_passes_while_the_mark_is_being_read(tmp_path):
+    def kernel(rss, faulted, mark):
+        stat = f"rss 0\ntotal_cache 0\ntotal_rss {rss * MIB}\ntotal_pgfault {faulted * MIB // procfs.PAGE}\n"
+        (tmp_path / "memory.stat").write_text(stat)
+        (tmp_path / "memory.max_usage_in_bytes").write_text(str(mark * MIB))
+
+    (tmp_path / "cpuacct.usage").write_text("1")
+    kernel(0, 0, 0)
+    counters = Cgroup1Counters({"memory": str(tmp_path), "cpuacct": str(tmp_path)})
+    kernel(90, 90, 90)
+    counters.read()
+    kernel(2, 200, 90)  # the mark as it was a moment before the rest
+    counters.details()
+    kernel(2, 200, 200)
+    counters.details()
+    assert counters.mem_peak == 200 * MIB

@@ -95,9 +95,9 @@ def test_a_job_is_pushed_reported_and_inherited_by_the_next_agent(agents):
     minutes = [minute for report in sent for minute in report["minutes"] if minute["label"] == "7"]
     assert max(maximum(minute, "mem") for minute in minutes) == pytest.approx(mem, rel=1e-3)
     assert max(maximum(minute, "processes") or 0 for minute in minutes) == 1
-    assert second.call("unsent", label="7") == []
+    assert second.call("recent", label="7") == []
     second.stop()
-    assert agents().call("unsent", label="7") == []
+    assert agents().call("recent", label="7") == []
 
 
 def test_a_job_whose_files_hang_delays_neither_the_heartbeat_nor_other_jobs(agents):
@@ -125,7 +125,8 @@ def test_samples_survive_a_killed_agent_a_torn_journal_and_an_absent_server(tmp_
         seconds = {int(agent.next_push("tick")[0]) for _ in range(2)}
         wait_until(
             lambda: any(
-                block_span(base64.b64decode(m["block"]))[1] > max(seconds) for m in agent.call("unsent")
+                block_span(base64.b64decode(m["block"]))[1] > max(seconds)
+                for m in agent.call("recent", label=NODE)
             )
         )
         agent.kill()
