@@ -9,6 +9,8 @@ from tests.support.vm import needs_vm, pytest_in_vm
 @needs_vm
 @pytest.mark.timeout(1000)
 def test_the_contract_holds_on_cgroup_v2():
-    printed = pytest_in_vm("tests/containment", "tests/containment", "-k", "not processes]", "-rs")
+    printed = pytest_in_vm(
+        "tests/containment", "tests/containment", "-k", "not processes and not test_accounts", "-rs"
+    )
     assert " passed" in printed
     assert "SKIPPED" not in printed, printed

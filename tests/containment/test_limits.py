@@ -1,8 +1,11 @@
 """Memory, virtual memory and walltime, under each choice of --on-limit."""
 
 import hashlib
+import os
 import re
+import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -56,32 +59,34 @@ def test_swap_is_no_way_round_the_limit(cgroup_node):
 
 @pytest.mark.parametrize("on_limit", ["kill", "suspend", "warn"])
 def test_page_cache_is_not_memory(node, on_limit):
-    reader = """
-import mmap, os, time
-with open(os.environ["TMPDIR"] + "/sparse", "wb+") as file:
-    file.truncate(100 << 20)
+    reader = f"""
+import mmap, time
+with open({large_file(node)!r}, "rb") as file:
     mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     print(sum(mapped[::4096]))
 time.sleep(600)
 """
-    with open("/proc/self/mountinfo") as mounts:
-        if any(re.search(r" (/|/tmp) .* - (tmpfs|overlay root) ", line) for line in mounts):
-            reader = reader.replace('os.environ["TMPDIR"] + "/sparse", "wb+"', f"{large_file()!r}, 'rb'")
-            reader = reader.replace("file.truncate(100 << 20)", "pass")
     job = node.run(python(reader), mem=24 * MIB, on_limit=on_limit)
     job.lines(1)
     assert_quiet(job)
     assert job.end()["usage"]["mem_peak"] < 24 * MIB
 
 
-def large_file():
-    """Where /tmp is in memory, a file there would be shared memory."""
-    from pathlib import Path
-
+def large_file(node):
+    """One that is not cached yet. In the lab a new file would be in memory, so an old one serves."""
+    if os.uname().nodename != "vm-lab":
+        sparse = node.work / f"sparse-{len(os.listdir(node.work))}"
+        sparse.touch()
+        os.truncate(sparse, 100 * MIB)
+        if subprocess.check_output(["stat", "-fc%T", sparse]) != b"tmpfs\n":
+            return str(sparse)
     files = [file for file in Path("/usr/lib").glob("*/*.so*") if file.stat().st_size > 28 * MIB]
     if not files:
         pytest.skip("needs a large file on a disk")
-    return str(min(files, key=lambda file: file.stat().st_size))
+    smallest = min(files, key=lambda file: file.stat().st_size)
+    with open(smallest, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return str(smallest)
 
 
 def test_pages_shared_after_a_fork_count_once(node):
@@ -108,12 +113,12 @@ def test_warn_raises_one_event_for_each_limit_and_the_job_goes_on(node):
 
 def test_suspend_saves_the_work(node):
     job = node.run(python(GROWING), mem=40 * MIB, on_limit="suspend")
-    for _ in range(2):  # resumed without more memory, it pauses again
+    for resumed in (False, True):  # resumed without more memory, it pauses again
         report = job.report()
         assert (report["what"], report["event"]) == ("paused", "MEMORY_LIMIT")
         assert "memory limit of 40 MiB reached on n1" in report["message"]
         assert node.inventory()[job.id]["paused"]
-        if not _:
+        if not resumed:
             job.call("thaw")
     job.set(mem=256 * MIB)
     assert node.inventory()[job.id]["frozen"]

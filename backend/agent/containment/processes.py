@@ -193,10 +193,10 @@ class ProcessGroup(Group):
     def _freeze_complete(self) -> bool:
         # What was seen stopped before the scan can have no child that the scan misses.
         stopped = self._members().keys() - self._awake()
-        self._census.scan()
+        settled = self._census.scan()
         rest = {pid: started for pid, started in self._members().items() if pid not in stopped}
         self._stop(rest)
-        return not rest
+        return settled and not rest
 
     def _stop(self, members: dict[int, int]) -> None:
         """A shell that sees its job stop takes the terminal back, so its jobs wait for a later round."""

@@ -236,7 +236,7 @@ class Job:
 
     def tally(self, sampled: Usage) -> tuple[Usage, list[dict[str, Any]]]:
         """The job's usage, given the sampler's count of it, and that of each task."""
-        alone = self.record.steps_run == 0 and not self.record.joined
+        alone = self.record.command_is_alone
         with self.lock:
             steps, finished = list(self.steps.values()), self.record.tallies()
         tasks = finished + [task for step in steps for task in step.tallies(sampled if alone else None)]

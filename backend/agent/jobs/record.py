@@ -58,6 +58,10 @@ class Record:
     def runs_as(self) -> int:
         return self.uid if self.temp_uid is None else self.temp_uid
 
+    @property
+    def command_is_alone(self) -> bool:
+        return self.steps_run == 0 and not self.joined
+
     @classmethod
     def load(cls, folder: str) -> Record | None:
         saved = []

@@ -95,7 +95,7 @@ def _command_exited(job: Job) -> None:
         job.limiter.ignored.update(_NO_LIMITS)
         job.host.report(job.id, "exited", None, task.reason, task.exit_status, task.exited_at)
     # The server may be away for long, and what the command left behind must not run on meanwhile.
-    if not (job.record.steps_run == 0 and task.keeper and task.keeper.state.empty):
+    if not (job.record.command_is_alone and task.keeper and task.keeper.state.empty):
         job.group.kill(job.host.settings["cleanup_timeout"])
 
 
@@ -133,12 +133,7 @@ def run_step(job: Job, call: Call, request: Exec) -> None:
         cpus = job.spare_cpus(request["cpus"], record.cpus, taken) if request["cpus"] else None
         variables = _step_variables(number, cpus or record.cpus, request["total_tasks"])
         order["environment"].update({name.encode(): value.encode() for name, value in variables.items()})
-        if record.steps_run == 0 and 0 in job.steps:
-            job.steps[0].tasks[0].usage = {
-                "mem_peak": job.counters.mem_peak,
-                "vmem_peak": job.counters.vmem_peak,
-            }
-            job.host.loop.in_thread(_survey, job, job.steps[0])
+        _count_command_apart(job)
         record.steps_run += 1
         job.steps_seen.add(number)
         saved = _describe(request["launch"], request["tasks"], cpus, request["limits"], record.elapsed())
@@ -157,6 +152,10 @@ def run_step(job: Job, call: Call, request: Exec) -> None:
 
     call.on_cancel(cancel)
     step.await_execution(job.counters.walks)
+    with job.lock:  # only now is there anything that a limit could end
+        saved["began"] = record.elapsed()
+        if step.limiter and not job.is_doomed():
+            step.limiter.run(not record.frozen)
     _see_out(job, step, _discard if failure else call.send)
     if failure:
         raise failure
@@ -205,6 +204,13 @@ def _see_out(job: Job, step: ExecStep, send: Send) -> None:
             step.group.remove()
 
 
+def _count_command_apart(job: Job) -> None:
+    """For as long as the job's command is alone in it, the job's usage serves as the command's."""
+    if job.record.command_is_alone and (step := job.steps.get(0)):
+        step.tasks[0].usage = {"mem_peak": job.counters.mem_peak, "vmem_peak": job.counters.vmem_peak}
+        job.host.loop.in_thread(_survey, job, step)
+
+
 def _survey(job: Job, step: Step) -> None:
     """Keeps tasks' peaks up to date: at each tick where only /proc knows them, otherwise once a minute."""
     if job.ending is None and job.steps.get(step.number) is step:
@@ -227,6 +233,7 @@ def join(job: Job, pid: int) -> dict[str, str]:
             step.child("task_0").admit(pid)
         except OSError as error:
             raise Refusal(f"cannot join job {job.id}: {error}") from error
+        _count_command_apart(job)
         job.record.joined = [*_still_there(job.record.joined), process.identity]
         job.record.save()
         return {**job.record.variables, "CORRAL_CPUS": ",".join(map(str, job.record.cpus))}

@@ -155,7 +155,6 @@ class ExecStep(Step):
             counters = self.group.counters()
             self.limiter = Limiter(self._host.loop, self.group, counters, "kill", self._ran, self._over)
             self.limiter.impose(limits, already)
-            self.limiter.run(not self._record.frozen)
 
     def _ran(self) -> float:
         return self._record.elapsed() - self.saved["began"]
