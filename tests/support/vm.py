@@ -40,6 +40,13 @@ def run_in_vm(*command, timeout=900, **options):
 
 def pytest_in_vm(folder, *arguments, **options):
     """Runs tests there without plugins or the conftest.py above `folder`, which take long to import."""
-    quick = ["-p", "no:cacheprovider", "--assert=plain", "-W", "ignore::pytest.PytestConfigWarning"]
+    quick = [
+        "-pno:cacheprovider",
+        "-ptimeout",
+        "--timeout=0",
+        "--assert=plain",
+        "-W",
+        "ignore::pytest.PytestConfigWarning",
+    ]
     pytest_command = [sys.executable, "-m", "pytest", "-q", *quick, f"--confcutdir={folder}", *arguments]
     return run_in_vm("env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", *pytest_command, **options)
