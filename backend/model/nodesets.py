@@ -44,7 +44,7 @@ def _expand(text: str) -> tuple[str, ...]:
         ","
     )
     malformed = UsageError(f"{shown} is not a node set: write it like n1,n2 or n[01-16,20]")
-    if not re.fullmatch(r"(?:[\w.,!&^-]|\[[\d,/-]+\])++", tight, re.ASCII):
+    if not re.fullmatch(r"(?:[\w.,!&^-]|\[[\d,/-]+\])+", tight, re.ASCII):
         raise malformed
     if _most_nodes(tight) > MAX_NODES:
         raise UsageError(f"{shown} names more than {MAX_NODES:,} nodes")
