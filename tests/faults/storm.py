@@ -138,7 +138,7 @@ def check_nothing_left(site, nodes):
             lambda node=node: not node.pids("sleep") and not node.pids("python"), f"{node.name} to empty"
         )
         assert [path for root in node.cgroups.values() for path in root.glob("corral-*")] == []
-        assert [path for path in node.path("/run").rglob("corral-*/*")] == []
+        assert list(node.path("/run").rglob("corral-*/*")) == []
     assert (nodes.home("root") / ".ssh/authorized_keys").read_text().count("\n") == 1
 
 

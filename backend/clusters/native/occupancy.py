@@ -16,6 +16,8 @@ from backend.model.placement import pick_cpus, pick_devices, pick_mems
 from backend.store.change import Change
 from backend.store.ledger import Ledger
 
+SIZES_REMEMBERED = 64
+
 Holding = tuple[Job, Share]
 node_order = lru_cache(maxsize=None)(natural_key)
 
@@ -24,10 +26,10 @@ class Room:
     """What a node has left beside some jobs."""
 
     def __init__(self, node: Node, hardware: Hardware, holdings: Iterable[Holding], depth: int) -> None:
-        self._name = node.name
+        self.name = node.name
         self._hardware = hardware
         self._load: Counter[int] = Counter()
-        self._memory = hardware.memory
+        self.memory = hardware.memory
         self._banks = dict(hardware.numa_memory)
         taken: set[str] = set()
         for job, share in holdings:
@@ -40,7 +42,7 @@ class Room:
         self._devices = [device for device in hardware.devices if device.name not in taken]
 
     def _reserve(self, mem: int, banks: Collection[int]) -> None:
-        self._memory -= mem
+        self.memory -= mem
         sizes = {bank: self._hardware.numa_memory.get(bank, 0) for bank in banks} if mem else {}
         for bank, size in sizes.items():
             if size:
@@ -49,7 +51,7 @@ class Room:
     def holds(self, ask: Ask) -> bool:
         return (
             len(self.cpus) >= ask.cpus
-            and (ask.mem is None or self._memory >= ask.mem)
+            and (ask.mem is None or self.memory >= ask.mem)
             and (not ask.devices or pick_devices(self._devices, ask.devices) is not None)
         )
 
@@ -57,7 +59,7 @@ class Room:
         """For an ask that the room holds."""
         cpus = self.pick(self.cpus, ask.cpus, ask.mem or 0)
         devices = pick_devices(self._devices, ask.devices) or ()
-        return Share(self._name, cpus, self.mems(cpus, ask.mem or 0), devices)
+        return Share(self.name, cpus, self.mems(cpus, ask.mem or 0), devices)
 
     def pick(self, among: Collection[int], count: int, mem: int = 0) -> tuple[int, ...]:
         """Where jobs share CPUs, the least shared go first."""
@@ -79,10 +81,6 @@ class Room:
     def mems(self, cpus: Collection[int], mem: int) -> tuple[int, ...]:
         return pick_mems(self._hardware, cpus, mem, self._banks)
 
-    @property
-    def memory(self) -> int:
-        return self._memory
-
 
 class Occupancy:
     """Hold `lock` from looking at it until the commit of what was taken."""
@@ -94,15 +92,14 @@ class Occupancy:
         self._holdings: dict[str, dict[int, Holding]] = {}
         self._rooms: dict[str, Room] = {}
         self._reserved: dict[str, set[int]] = {}
-        self._open: SortedSet[str] = SortedSet(key=node_order)
-        self._unsure: set[str] = set()
+        # For each size of job lately asked about: the nodes that hold it, and those changed since.
+        self._open: dict[Ask, tuple[SortedSet[str], set[str]]] = {}
         ledger.listen(self._follow)
         self.rebuild()
 
     def rebuild(self) -> None:
-        for table in (self._holdings, self._rooms, self._reserved):
+        for table in (self._holdings, self._rooms, self._reserved, self._open):
             table.clear()
-        self._unsure.update(self._ledger.nodes)
         for job in self._ledger.jobs.values():
             self.add(job)
 
@@ -117,7 +114,8 @@ class Occupancy:
 
     def _touch(self, name: str) -> None:
         self._rooms.pop(name, None)
-        self._unsure.add(name)
+        for _, changed in self._open.values():
+            changed.add(name)
 
     def add(self, job: Job) -> None:
         """Also for a job whose placement is about to be committed; `rebuild` undoes that."""
@@ -140,16 +138,21 @@ class Occupancy:
     def holdings(self, name: str) -> Collection[Holding]:
         return self._holdings.get(name, {}).values()
 
-    def open_nodes(self) -> Iterator[str]:
-        """Nodes in service with a CPU that no job is on, in order."""
-        for name in self._unsure:
+    def open_nodes(self, ask: Ask) -> Iterator[str]:
+        """Nodes in service with room for one share of the ask, reservations aside, in order."""
+        size = Ask(cpus=ask.cpus, mem=ask.mem, devices=ask.devices)
+        names, changed = self._open.pop(size, None) or (SortedSet(key=node_order), set(self._ledger.nodes))
+        self._open[size] = names, changed
+        if len(self._open) > SIZES_REMEMBERED:
+            del self._open[next(iter(self._open))]
+        for name in changed:
             node = self._ledger.node(name)
-            if node and node.in_service and node.hardware and self._present(node, node.hardware).cpus:
-                self._open.add(name)
+            if node and node.in_service and node.hardware and self._present(node, node.hardware).holds(size):
+                names.add(name)
             else:
-                self._open.discard(name)
-        self._unsure.clear()
-        return iter(self._open)
+                names.discard(name)
+        changed.clear()
+        return iter(names)
 
     def room_beside(self, node: Node, hardware: Hardware, holdings: Iterable[Holding]) -> Room:
         return Room(node, hardware, holdings, self._settings.config.cluster.jobs_per_cpu)

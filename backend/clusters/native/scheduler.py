@@ -16,7 +16,7 @@ from backend.clusters.native.links import Links
 from backend.clusters.native.occupancy import Holding, Occupancy, Room, node_order
 from backend.clusters.targets import listed_jobs
 from backend.config.schema import Settings
-from backend.model.jobs import ON_NODES, Job, JobState, Share
+from backend.model.jobs import ON_NODES, Ask, Job, JobState, Share
 from backend.model.nodes import Hardware, Node
 from backend.model.nodesets import fold
 from backend.store.change import Change
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 STARTS_A_ROUND = 200
 LOOKS_A_ROUND = 200_000  # at nodes; bounds a round's time whatever is queued
+REST_A_LOOK = 20e-6
 EXPLAINED = 20  # jobs of each shape, and shapes on a full cluster, that get a fresh reason
 
 
@@ -83,6 +84,8 @@ class Scheduler:
                     if round_.started:
                         self.occupancy.rebuild()
                     self._wake.set()
+            if not round_.started:  # however busy the cluster, fruitless rounds take a bounded share
+                await asyncio.sleep(round_.looks * REST_A_LOOK)
             if round_.next_reservation is not None:
                 await self._sleep_until(round_.next_reservation)
 
@@ -102,7 +105,7 @@ class _Round:
         self._shapes = shapes
         self._change: Change
         self._claims: set[str] = set()  # nodes kept for an earlier job, so that small ones cannot starve it
-        self._looks = 0
+        self.looks = 0
         self.started = 0
         self.next_reservation: float | None = None
 
@@ -111,7 +114,7 @@ class _Round:
         turns = [turn for keys in self._shapes if (turn := self._turn(iter(keys)))]
         heapq.heapify(turns)
         blocked = 0
-        while turns and self.started < STARTS_A_ROUND and self._looks < LOOKS_A_ROUND:
+        while turns and self.started < STARTS_A_ROUND and self.looks < LOOKS_A_ROUND:
             _, job, rest = heapq.heappop(turns)
             if (reason := self._try(job)) is None:
                 if turn := self._turn(rest):
@@ -121,7 +124,9 @@ class _Round:
                 if waiting.reason != reason:
                     change.put_job(waiting, reason=reason)
             blocked += not (job.ask.at or job.ask.borrow)
-            if blocked >= EXPLAINED and all(name in self._claims for name in self._occupancy.open_nodes()):
+            if blocked >= EXPLAINED and all(
+                name in self._claims for name in self._occupancy.open_nodes(Ask())
+            ):
                 return
 
     def _still_waiting(self, keys: Iterator[int]) -> Iterator[Job]:
@@ -141,17 +146,18 @@ class _Round:
         if job.ask.at:
             return self._try_reservation(job, job.ask.at)
         allowed = allowed_nodes(self._config, job.queue, job.ask)
-        names: Iterable[str] = self._occupancy.open_nodes() if allowed is None else allowed
+        names: Iterable[str] = self._occupancy.open_nodes(job.ask) if allowed is None else allowed
+        everywhere = self._ledger.nodes if allowed is None else allowed
         rooms = self._rooms(job, names, borrowing=False)
         if job.ask.borrow and len(rooms) < job.ask.nodes:
-            rooms = self._rooms(job, sorted(allowed or self._ledger.nodes, key=node_order), borrowing=True)
+            rooms = self._rooms(job, sorted(everywhere, key=node_order), borrowing=True)
         if len(rooms) < job.ask.nodes:
-            return self._wait(job, self._ledger.nodes if allowed is None else allowed)
+            return self._wait(job, chain((room.name for room in rooms), everywhere))
         self._start(job, tuple(room.share(job.ask) for room in rooms))
         return None
 
     def _usable(self, name: str) -> tuple[Node, Hardware] | None:
-        self._looks += 1
+        self.looks += 1
         node = self._change.node(name)
         if node and node.hardware and node.in_service and self._links.ready(name):
             return node, node.hardware
@@ -184,26 +190,26 @@ class _Round:
         return (job, Share(share.node, (), share.mems, share.devices)) if self._lends(job) else holding
 
     def _wait(self, job: Job, names: Iterable[str]) -> str:
-        able: list[str] = []
-        out: list[str] = []
+        """Keeps enough nodes for the job to start on, and no more: the rest stay open to later jobs."""
+        wanted: set[str] = set()
+        claimed: set[str] = set()
+        out: set[str] = set()
         for name in names:
             node = self._change.node(name)
-            if node and not (node.hardware and obstacle(node.hardware, job.uid, job.ask)):
-                usable = self._usable(name)
-                whole = usable and (
-                    not node.verdicts or self._occupancy.room_beside(*usable, ()).holds(job.ask)
-                )
-                (able if whole else out).append(name)
-        if len(able) < job.ask.nodes:
+            if node is None or (node.hardware and obstacle(node.hardware, job.uid, job.ask)):
+                continue
+            usable = self._usable(name)
+            if not usable or (node.verdicts and not self._occupancy.room_beside(*usable, ()).holds(job.ask)):
+                out.add(name)
+            else:
+                (claimed if name in self._claims else wanted).add(name)
+            if len(wanted) == job.ask.nodes:
+                break
+        if len(wanted) + len(claimed) < job.ask.nodes:
             cause = f"{fold(out)[:200]} out of service" if out else "no nodes that large are left"
             return f"waits for {needs(job.ask)}: {cause}"
-        ahead = any(name in self._claims for name in able)
-        if job.ask.nodes > 1:
-            able.sort(key=lambda name: len(self._occupancy.holdings(name)))
-        # Enough for it to start on, and no more: the rest stay open to smaller jobs.
-        unclaimed = (name for name in able if name not in self._claims)
-        self._claims.update(list(islice(unclaimed, job.ask.nodes)))
-        return waiting_reason(job.ask) + (", behind earlier jobs" if ahead else "")
+        self._claims |= wanted
+        return waiting_reason(job.ask) + (", behind earlier jobs" if claimed else "")
 
     def _try_reservation(self, job: Job, at: float) -> str | None:
         if at > self._change.now:
