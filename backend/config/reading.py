@@ -88,9 +88,12 @@ def _read_quantity(value: Any, kind: type[Size] | type[Duration], key: str) -> S
     if isinstance(value, bool | list | dict):
         raise BadKey(key, f"must be {_FORMS[kind]}")
     try:
-        return Size(parse_size(str(value))) if kind is Size else Duration(parse_duration(str(value)))
+        amount = Size(parse_size(str(value))) if kind is Size else Duration(parse_duration(str(value)))
     except CorralError as error:
         raise BadKey(key, str(error) if isinstance(value, str) else f"{error}, in quotes") from None
+    if not amount and key.endswith(("timeout", "interval")):
+        raise BadKey(key, "must be longer than 0s; remove the key for its default")
+    return amount
 
 
 def _read_section(table: Any, kind: type[Section], key: str) -> Section:
