@@ -12,7 +12,6 @@ from __future__ import annotations
 import json
 import os
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +22,7 @@ MAX_FRAME = 16 << 20
 CHUNK_WINDOW = 256 << 10  # bytes of one call's chunks that the server has yet to consume
 REPORT_WINDOW = 64  # reports of one kind that the server has yet to acknowledge
 REPORT_WINDOW_BYTES = 256 << 10
-HEARTBEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.25
 CONGESTED = 512 << 10
 HOPELESS = 2 * MAX_FRAME
 
@@ -56,7 +55,6 @@ class Link:
         self._backlog = bytearray()
         self._lock = threading.Lock()
         self.closed = False
-        self.last_sent = time.monotonic()
         for fd in fds:
             os.set_inheritable(fd, False)
             os.set_blocking(fd, False)
@@ -75,7 +73,6 @@ class Link:
         with self._lock:
             if self.closed:
                 return
-            self.last_sent = time.monotonic()
             if not self._backlog:
                 line = line[self._write(line) :]
                 if not line:

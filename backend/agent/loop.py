@@ -146,6 +146,8 @@ class Loop:
         if self._ready:
             return 0
         with self._lock:
+            while self._timers and not self._timers[0].callback:
+                heapq.heappop(self._timers)
             return min(max(self._timers[0].when - time.monotonic(), 0), 3600) if self._timers else 3600
 
     def _run_timers(self) -> None:

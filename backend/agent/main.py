@@ -20,6 +20,8 @@ from .runtime import Agent
 from .sampler import Sampler
 from .systemd import Unit
 
+LOST_CHECK_SECONDS = 20
+
 
 def add_parts(agent: Agent) -> None:
     serve_commands(agent)
@@ -48,6 +50,7 @@ def main() -> None:
     listener = socket.socket(fileno=setup["listener"])
     listener.set_inheritable(False)
     agent.loop.watch(listener.fileno(), lambda: _admit(agent, listener, setup["digest"]))
+    _retire_once_lost(agent, lock)
     _get_ahead_of_jobs()
     log(f"started as pid {os.getpid()}, version {setup['digest']}")
     agent.run()
@@ -75,6 +78,14 @@ def _get_ahead_of_jobs() -> None:
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
         os.setpriority(os.PRIO_PROCESS, 0, -10)
+
+
+def _retire_once_lost(agent: Agent, lock: int) -> None:
+    """Once its folder has been removed, no launcher can find it, and the next one starts another."""
+    if os.fstat(lock).st_nlink:
+        agent.loop.call_later(LOST_CHECK_SECONDS, _retire_once_lost, agent, lock)
+    else:
+        agent.retire()
 
 
 def _admit(agent: Agent, listener: socket.socket, digest: str) -> None:

@@ -51,6 +51,7 @@ class Agent:
         with suppress(FileNotFoundError):
             self._spools = {kind: Spool(self._spool_folder, kind) for kind in os.listdir(self._spool_folder)}
         self._epoch = time.time() - time.monotonic()
+        self._next_beat = self.loop.call_later(HEARTBEAT_SECONDS, self._beat)
         self.handle("hello", self._hello)
         self.handle("reports", self._send_reports, inline=True)
         self.handle("clock", lambda call: time.time(), inline=True)
@@ -73,6 +74,8 @@ class Agent:
         link = self._greeted
         if link and not link.congested:
             link.send(encode({"push": kind, "body": body}))
+        if self.loop.is_current and (link or not self._link):
+            self._put_off_beat()
 
     def report(self, kind: str, body: object) -> None:
         """Kept until the server has stored it. A dict gets `age`: the seconds that it has waited."""
@@ -91,7 +94,6 @@ class Agent:
     def run(self) -> None:
         self._hello_lock.acquire()  # so that old settings cannot land after new ones
         self.loop.in_thread(self._replay_settings)
-        self._beat()
         self.loop.run()
 
     def retire(self) -> None:
@@ -152,14 +154,18 @@ class Agent:
                 spool.send_to(link)
 
     def _beat(self) -> None:
-        self.loop.call_later(HEARTBEAT_SECONDS, self._beat)
+        self._put_off_beat()
+        link = self._link
+        if link and (link is self._greeted or self._calls):  # until it asks, the server reads the launcher
+            link.send(b"\n")
+
+    def _put_off_beat(self) -> None:
+        """The sampler's push each second stands in for a heartbeat, which saves the loop a wake-up."""
+        self._next_beat.cancel()
+        self._next_beat = self.loop.call_later(HEARTBEAT_SECONDS, self._beat)
         epoch, self._epoch = self._epoch, time.time() - time.monotonic()
         if abs(self._epoch - epoch) > CLOCK_STEP:
             self.push("clock", None)
-        link = self._link
-        speaking = link is self._greeted or self._calls  # until it asks, the server reads the launcher
-        if link and speaking and time.monotonic() - link.last_sent > 0.95 * HEARTBEAT_SECONDS:
-            link.send(b"\n")
 
     def _hello(self, call: Call, settings: dict[str, Any]) -> dict[str, object]:
         with self._hello_lock:

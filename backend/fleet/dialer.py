@@ -118,6 +118,7 @@ class Dialer:
         backoff, give_up_at = Backoff(0.1, 2), None
         while True:
             tunnel = await self._tunnel(hops, route.name) if hops else None
+            recordings = self._known_hosts.recordings
             try:
                 async with self._sshds[route.address, route.jump], self._turn(), asyncio.timeout(seconds):
                     return await handshake(tunnel)
@@ -126,7 +127,9 @@ class Dialer:
                 if time.monotonic() > give_up_at:
                     raise ConnectFailure("its sshd keeps dropping the connection before login") from None
             except (OSError, ValueError, asyncssh.Error) as error:
-                raise self._explain(route, error) from None
+                is_about_key = isinstance(error, asyncssh.HostKeyNotVerifiable)
+                if not is_about_key or recordings == self._known_hosts.recordings:  # else just trusted, maybe
+                    raise self._explain(route, error) from None
             await asyncio.sleep(backoff.pause())
 
     async def _tunnel(self, hops: list[Route], beyond: str) -> SSHClientConnection:

@@ -194,7 +194,7 @@ class Fleet:
                     await member.shut_down_agent()
             except Unreachable as error:
                 failures[member.node] = error.reason
-            except (AgentRefusal, TimeoutError) as error:
+            except (CorralError, TimeoutError) as error:
                 failures[member.node] = str(error) or f"its agent did not stop in {SHUTDOWN_SECONDS:g} s"
             await asyncio.gather(*member.stop(), return_exceptions=True)
 

@@ -87,6 +87,7 @@ class _File:
 
 class KnownHosts:
     def __init__(self, own: Path) -> None:
+        self.recordings = 0
         self._own = own
         self._files: dict[Path, _File] = {}
 
@@ -112,6 +113,7 @@ class KnownHosts:
             os.fsync(file.fileno())
         draft.replace(self._own)
         self._files.pop(self._own, None)
+        self.recordings += 1
 
     def _read(self, path: Path) -> _File:
         if path not in self._files or self._files[path].version != file_version(path):

@@ -35,9 +35,9 @@ class LocalTransport:
             launcher = await asyncio.create_subprocess_exec(
                 sys.executable,
                 *self._package.arguments,
-                stdin=theirs,
-                stdout=theirs,
-                stderr=theirs,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=theirs.fileno(),
                 env={},
                 start_new_session=True,
             )

@@ -65,6 +65,7 @@ class Member:
         self._wake = asyncio.Event()
         self._greeting = asyncio.Lock()
         self._owes_greeting = True
+        self._refuses_greeting = False  # so its agent is there, though not connected
         self._leaving = False
         self._grace: asyncio.TimerHandle | None = None
         self._last_loss = -STEADY_SECONDS
@@ -96,7 +97,12 @@ class Member:
         raise Unreachable(self.node, self.error or "the connection closed")
 
     async def shut_down_agent(self) -> None:
-        link = await self.reach()
+        await self._settled.wait()
+        if self._refuses_greeting:
+            await asyncio.gather(*self.stop(), return_exceptions=True)
+            link = self.link = Link(self.node, await self._open_pipe(self.node), self._hear, self._lose)
+        else:
+            link = await self.reach()
         self._leaving = True
         await link.call("shutdown")
         await link.closed.wait()
@@ -160,6 +166,7 @@ class Member:
             except Exception as error:
                 self._owes_greeting = True
                 if not self.connected:
+                    self._refuses_greeting = isinstance(error, AgentRefusal)
                     link.close(printable(str(error)) or "its agent does not answer the greeting")
                 elif self._may_complain():
                     is_bug = not isinstance(error, CorralError | TimeoutError)
@@ -179,7 +186,7 @@ class Member:
             raise Unreachable(self.node, link.reason)
         if self.error:
             log.info("%s: connected", self.node)
-        self.connected, self.error = True, None
+        self.connected, self.error, self._refuses_greeting = True, None, False
         self._settle()
         return answer
 

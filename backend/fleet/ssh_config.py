@@ -105,7 +105,7 @@ def _existing(names: Any) -> tuple[Path, ...]:
 def _login(config: Any) -> dict[str, Any]:
     keys = _existing(config.get("IdentityFile", DEFAULT_IDENTITIES))
     certificates = _existing(config.get("CertificateFile", ()))
-    files = (*keys, *certificates, *(f"{key}-cert.pub" for key in keys))
+    files = (*keys, *certificates, *(Path(f"{key}-cert.pub") for key in keys))
     with _loading:
         pairs = _keypairs(keys, certificates, tuple(map(file_version, files)))
     who: dict[str, Any] = {"client_keys": pairs, "client_certs": []}

@@ -22,6 +22,7 @@ from .door import Door, Join
 from .files import Grant
 
 EDIT_SECONDS = 20  # the home may be on a mount that hangs
+ANOTHER_USER = -1
 EDITOR = os.path.join(os.path.dirname(__file__), "authorized_keys.py")
 
 
@@ -32,6 +33,7 @@ class JobKeys:
         self._name = agent_name(agent.cluster, agent.node)
         self._open: dict[str, tuple[str, Door | None]] = {}  # each job's folder and socket
         self._locks: dict[int, threading.Lock] = {}
+        agent.on_shutdown(self._remove_shared_base)
 
     def install(self, job: str, uid: int, gid: int, runs_as: int, key: JobKey) -> dict[str, str]:
         """Returns variables for the job's environment. After a Refusal, `remove` undoes what was done."""
@@ -70,12 +72,10 @@ class JobKeys:
             for name in sorted(os.listdir(folder), key=files.GRANT.__eq__):
                 os.unlink(f"{folder}/{name}")
             os.rmdir(folder)
-            if self._agent.local and os.path.dirname(folder) == ROOT_STATE:
-                os.rmdir(ROOT_STATE)
 
     def adopt(self, live: Container[str]) -> None:
         """Opens the sockets of live jobs again, and removes the keys that a reboot or a crash left."""
-        for base in {self._base(os.geteuid()), self._base(-1)}:
+        for base in {self._base(os.geteuid()), self._base(ANOTHER_USER)}:
             for name in os.listdir(base) if os.path.isdir(base) else ():
                 owner, _, job = name.partition("@")
                 if owner == self._name and job:
@@ -87,6 +87,10 @@ class JobKeys:
                     )
         for job in [job for job in self._open if job not in live]:
             self.remove(job)
+
+    def _remove_shared_base(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self._base(ANOTHER_USER))
 
     def _base(self, runs_as: int) -> str:
         """On a disk: the record must outlive a reboot, and /run is often mounted noexec. A local agent's
