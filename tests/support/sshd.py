@@ -331,4 +331,6 @@ class SshNodes:
             "".join(f"Host {node.name}\n  HostName {node.address}\n" for node in self)
             + f"Host *\n  User {self._user}\n  IdentityFile {self.key}\n  IdentityAgent none\n"
             + f"  UserKnownHostsFile {self.known_hosts}\n  GlobalKnownHostsFile /dev/null\n  BatchMode yes\n"
+            # The address goes with the link, so a server that outlives the nodes sends nothing elsewhere.
+            + f"  BindAddress {self.subnet}.1\n"
         )
