@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from .bootstrap import ACCEPTED, LOCK, Failure, own_folder
 from .commands import serve_commands
+from .foreign import Foreign
 from .jobs.service import Jobs
 from .log import log
 from .output import Outputs
@@ -27,6 +28,7 @@ def add_parts(agent: Agent) -> None:
     serve_commands(agent)
     Outputs(agent)
     sampler = Sampler(agent)
+    Foreign(agent, sampler)
     Jobs(agent, sampler)
 
 

@@ -4,6 +4,8 @@
 #
 #   oar-lab.sh up | exec CMD... | down
 #
+# LAB_CONF  oar.conf lines for `up`
+#
 # Each node has its own /tmp, /dev and cgroup root. From the head, node N's jobs are in
 # /sys/fs/cgroup/CONTROLLER/nodeN/oar/USER_JOBID. Database logins: oar/oar and oar_ro/oar_ro.
 # See scheduler-lab.sh for the rest.
@@ -35,7 +37,7 @@ boot_node() {
 start_database() {
     local bin
     bin=$(printf '%s\n' /usr/lib/postgresql/*/bin | sort -V | tail -n 1)
-    printf '%s\n' 'DB_BASE_PASSWD="oar"' 'DB_BASE_PASSWD_RO="oar_ro"' >>/etc/oar/oar.conf
+    printf '%s\n' 'DB_BASE_PASSWD="oar"' 'DB_BASE_PASSWD_RO="oar_ro"' "${LAB_CONF:-}" >>/etc/oar/oar.conf
     install -d -o postgres /run/lab/db /run/postgresql
     runuser -u postgres -- "$bin/initdb" -D /run/lab/db --auth-local=peer --auth-host=scram-sha-256
     runuser -u postgres -- "$bin/pg_ctl" -D /run/lab/db -w start

@@ -50,7 +50,8 @@ class Lab:
 
     def command(self, *arguments, user=None):
         """A command line that runs `arguments` on the lab's head, as root or as alice or bob."""
-        become = ["runuser", "-u", user, "--", "env", "-C", f"/home/{user}"] if user else []
+        home = f"/home/{user}"
+        become = ["runuser", "-u", user, "--", "env", "-C", home, f"PWD={home}"] if user else []
         return ["env", *self._settings, str(LABS / self.script), "exec", *become, *map(str, arguments)]
 
     def attempt(self, *arguments, user=None, timeout=120, **options):

@@ -1,0 +1,55 @@
+"""Job ids: 71, the array task 70_3, the folded tasks 70_[4-900%8], and the heterogeneous part 7+1."""
+
+import re
+from functools import lru_cache
+
+from backend.model.units import format_cpu_list
+
+MAX_TASK = 4_000_001  # Slurm's bound on MaxArraySize
+_SPAN = r"\d{1,7}(?:-\d{1,7}(?::[1-9]\d{0,6})?)?"
+_ID = re.compile(rf"(\d{{1,18}})(?:_(\d{{1,7}})|_\[({_SPAN}(?:,{_SPAN})*)(?:%\d+)?\]|\+\d{{1,4}})?", re.ASCII)
+
+
+def is_id(text: str) -> bool:
+    return _ID.fullmatch(text) is not None
+
+
+def family(id: str) -> str:
+    """The number that all rows of an array or a heterogeneous job share."""
+    return id.partition("_")[0].partition("+")[0].partition("~")[0]
+
+
+def _spans(id: str) -> list[range]:
+    match = _ID.fullmatch(id)
+    spans = re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", (match and (match[2] or match[3])) or "")
+    return [range(int(a), min(int(b or a), MAX_TASK) + 1, int(step or 1)) for a, b, step in spans]
+
+
+def task_count(id: str) -> int:
+    return sum(map(len, _spans(id))) if id.endswith("]") else 1
+
+
+@lru_cache(maxsize=16)
+def _tasks(id: str) -> frozenset[int]:
+    return frozenset().union(*_spans(id)[:100_000])
+
+
+def shared(row: str, asked: str) -> str | None:
+    """The id of what a listed row and an asked id have in common, if anything."""
+    if row == asked or family(row) == asked:
+        return row
+    if "_" not in row or "_" not in asked or family(row) != family(asked):
+        return None
+    common = _tasks(row) & _tasks(asked)
+    if not common:
+        return None
+    return row if common == _tasks(row) else _of_tasks(family(row), common)
+
+
+def plain(id: str) -> str:
+    """Without a throttle or steps, which the commands do not accept."""
+    return _of_tasks(family(id), _tasks(id)) if id.endswith("]") else id
+
+
+def _of_tasks(number: str, tasks: frozenset[int]) -> str:
+    return f"{number}_{min(tasks)}" if len(tasks) == 1 else f"{number}_[{format_cpu_list(tasks)}]"

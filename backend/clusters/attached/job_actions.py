@@ -1,0 +1,239 @@
+"""Acting on jobs through the scheduler, and making sure that it happened."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from backend.api.jobs import JobAction
+from backend.api.request import Outcome
+from backend.clusters.attached import ids
+from backend.clusters.attached.agents import Agents
+from backend.clusters.attached.poller import Poller
+from backend.clusters.attached.scheduler import Rights, Scheduler
+from backend.clusters.targets import listed_jobs
+from backend.model.errors import CorralError, UsageError
+from backend.model.jobs import ENDED, FROZEN, ON_NODES, QUEUED, STARTED, Job, JobState
+from backend.model.nodesets import fold
+from backend.model.units import count_of, format_duration
+from backend.store.change import Change
+from backend.store.ledger import Ledger
+from backend.tasks import Background
+
+PATIENCE = 60.0
+_LOOKS = (0.05, 0.1, 0.2, 0.4, 0.8)  # seconds between reads of the scheduler; then one each
+_THAW_TRIES = 10
+_UNFINISHED = frozenset(JobState) - ENDED
+
+# The states in which each action makes sense.
+_FROM = {
+    "suspend": {JobState.RUNNING},
+    "resume": FROZEN | {JobState.HOLD},
+    "hold": {JobState.WAITING},
+    "kill": _UNFINISHED,
+    "requeue": ON_NODES | ENDED,
+    "signal": {JobState.RUNNING},
+    "set": STARTED | QUEUED,
+}
+_ALREADY = {"suspend": FROZEN, "hold": {JobState.HOLD}}
+_DONE = {
+    "suspend": "suspended",
+    "resume": "resumed",
+    "hold": "held",
+    "kill": "killed",
+    "requeue": "requeued",
+    "signal": "signalled",
+    "set": "changed",
+}
+
+
+@dataclass
+class Order:
+    actor: str
+    rights: Rights
+    action: JobAction
+    why: str = ""
+    outcomes: asyncio.Queue[Outcome | None] = field(default_factory=asyncio.Queue)
+
+    def tell(self, job: Job, ok: bool, message: str, *, needs_force: bool = False) -> None:
+        self.outcomes.put_nowait(Outcome(job.id, ok, message, needs_force))
+
+
+class JobActions:
+    def __init__(self, ledger: Ledger, scheduler: Scheduler, agents: Agents, poller: Poller) -> None:
+        self._ledger = ledger
+        self._scheduler = scheduler
+        self._agents = agents
+        self._poller = poller
+        self.background = Background()
+
+    async def act(self, order: Order, jobs: list[Job]) -> AsyncIterator[Outcome]:
+        action = order.action
+        if action.verb == "signal" and not 0 < (action.signal or 0) <= 64:
+            raise UsageError("give a signal from 1 to 64")
+        if action.verb == "set" and not (action.time and action.time > 0):
+            raise UsageError("give --time, more than zero")
+        task = self.background.spawn(self._carry_out(order, jobs))
+        task.add_done_callback(lambda _: order.outcomes.put_nowait(None))
+        while outcome := await order.outcomes.get():
+            yield outcome
+        task.result()
+
+    async def _carry_out(self, order: Order, asked: list[Job]) -> None:
+        await self._read(asked, neighbours=order.action.verb == "resume" and not order.action.force)
+        jobs = [job for each in asked for job in self._eligible(order, each)]
+        if order.action.verb == "resume" and not order.action.force:
+            jobs = await self._without_clashes(order, jobs)
+        if not jobs:
+            return
+        complaints = await self._scheduler.command_jobs(order.rights, jobs, order.action)
+        accepted = [job for job in jobs if job.id not in complaints]
+        logged = self.background.spawn(self._ledger.commit(lambda change: self._log(change, order, accepted)))
+        await self._verify(order, jobs, complaints)
+        await logged
+
+    async def _read(self, jobs: list[Job], *, neighbours: bool = False) -> None:
+        everything = neighbours and any(job.state in FROZEN for job in jobs)
+        await self._poller.read_jobs(None if everything else {ids.family(job.id) for job in jobs})
+
+    def _now(self, job: Job) -> list[Job]:
+        """The rows that stand for it now: a folded array's tasks come apart as they start."""
+        record = self._ledger.job(job.key) or job
+        folded = job.id.endswith("]") or (record.id != job.id and "~" not in record.id)
+        if not folded:
+            return [record]
+        rows = {row.key: row for row in (record, *self._agents.mirror.relatives(job.id))}
+        parts = ((row, ids.shared(row.id, job.id)) for row in rows.values())
+        return [replace(row, id=id, array_size=ids.task_count(id)) for row, id in parts if id]
+
+    def _eligible(self, order: Order, asked: Job) -> list[Job]:
+        verb, eligible = order.action.verb, []
+        rows = self._now(asked)
+        if not rows:
+            order.tell(asked, False, "has ended")
+        for job in rows:
+            if job.state in _ALREADY.get(verb, ()) and not order.action.duration:
+                order.tell(job, True, f"is {job.state} already")
+            elif job.state in _FROM[verb] and "~" not in job.id:
+                eligible.append(job)
+            else:
+                order.tell(job, False, f"is {job.state} ({job.reason}), so it cannot be {_DONE[verb]}")
+        return eligible
+
+    async def _without_clashes(self, order: Order, jobs: list[Job]) -> list[Job]:
+        resuming = [job for job in jobs if job.state in FROZEN]
+        neighbours = {
+            node: [job for job in self._ledger.jobs_on(node) if job.state not in FROZEN]
+            for node in {node for job in resuming for node in job.nodes}
+        }
+        clashes = await self._scheduler.clashes(resuming, neighbours)
+        for job in jobs:
+            if others := clashes.get(job.id):
+                named = listed_jobs(others) if order.rights is None else "another job"
+                order.tell(job, False, f"would share its cores with {named}", needs_force=True)
+        return [job for job in jobs if job.id not in clashes]
+
+    def _log(self, change: Change, order: Order, jobs: list[Job]) -> None:
+        action = order.action
+        detail = {
+            "signal": f" with signal {action.signal}",
+            "set": f" to {format_duration(action.time or 0)}",
+        }
+        what = "set the walltime of" if action.verb == "set" else action.verb
+        for job in jobs:
+            tasks = f" ({count_of(job.array_size, 'task')})" if job.array_size > 1 else ""
+            message = f"asked {self._scheduler.name} to {what} {job.id}{tasks}{detail.get(action.verb, '')}"
+            message += f": {order.why}" if order.why else ""
+            record = change.job(job.key)
+            change.event(f"{action.verb.upper()}_REQUEST", message, job=record, actor=order.actor)
+            if record and action.duration:
+                change.put_job(record.with_control(resume_at=change.now + action.duration))
+
+    def _reached(self, job: Job, action: JobAction) -> bool:
+        if action.verb == "requeue":
+            successor = self._agents.mirror.labelled(job.labels[0])
+            return successor is None or successor.key != job.key or "~" in successor.id
+        granted = self._scheduler.granted_time(action.time or 0)
+        wanted: dict[str, Callable[[Job], bool]] = {
+            "suspend": lambda row: row.state is JobState.SUSPENDED,
+            "resume": lambda row: row.state not in FROZEN and row.state is not JobState.HOLD,
+            # squeue folds a held task back in, and lists both reasons
+            "hold": lambda row: row.state is JobState.HOLD or ("_" in row.id and "JobHeld" in row.reason),
+            "kill": lambda row: row.state in ENDED,
+            "signal": lambda row: True,  # the scheduler keeps no trace of one
+            "set": lambda row: row.ask.time == granted,
+        }
+        return all(map(wanted[action.verb], self._now(job)))
+
+    async def _verify(self, order: Order, waiting: list[Job], complaints: dict[str, str]) -> None:
+        deadline, looks = time.monotonic() + PATIENCE, iter(_LOOKS)
+        confirmations = []
+        hurried = time.monotonic()
+        while waiting:
+            trouble = ""
+            try:
+                await self._read(waiting)
+            except CorralError as error:
+                trouble = str(error)
+            late = time.monotonic() > deadline
+            groups: dict[bool, list[Job]] = defaultdict(list)
+            for job in waiting:
+                if job.id in complaints:
+                    order.tell(job, False, f"{self._scheduler.name} refused: {complaints[job.id]}")
+                elif self._reached(job, order.action):
+                    confirmations.append(self.background.spawn(self._confirm(order, job)))
+                elif late or self._is_hopeless(job, order.action):
+                    order.tell(job, False, self._unconfirmed(job, trouble))
+                else:
+                    groups[job.state in FROZEN].append(job)
+            waiting = groups[True] + groups[False]
+            if groups[True] and time.monotonic() > hurried + 1:
+                hurried = time.monotonic()
+                await self._scheduler.hurry(order.rights)
+            if waiting:
+                await self._pause(next(looks, 1.0), waiting, order.action)
+        await asyncio.gather(*confirmations)
+
+    def _is_hopeless(self, job: Job, action: JobAction) -> bool:
+        rows = self._now(job)
+        if action.verb == "hold":
+            return all(row.state not in QUEUED for row in rows)
+        return action.verb != "requeue" and all(row.state in ENDED for row in rows)
+
+    def _unconfirmed(self, job: Job, trouble: str) -> str:
+        name = self._scheduler.name
+        if trouble:
+            return f"{name} took the request, but its outcome is unknown: {trouble}"
+        now = next(iter(self._now(job)), job)
+        return f"{name} took the request, but it has not taken effect: the job is {now.state} ({now.reason})"
+
+    async def _pause(self, seconds: float, jobs: list[Job], action: JobAction) -> None:
+        """Cut short when an agent's news or a routine read settles the matter."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                if self._ledger.job(jobs[0].key):
+                    await self._ledger.wait_for(jobs[0].key, lambda _: self._reached(jobs[0], action))
+                if not all(self._reached(job, action) for job in jobs):
+                    await asyncio.sleep(seconds)
+
+    async def _confirm(self, order: Order, job: Job) -> None:
+        verb = order.action.verb
+        message = "released" if verb == "resume" and job.state is JobState.HOLD else _DONE[verb]
+        if verb == "set":
+            message = f"walltime is {format_duration(self._scheduler.granted_time(order.action.time or 0))}"
+        if "_" in job.id:
+            message += f" ({count_of(job.array_size, 'task')})"
+        if verb == "resume" and job.state in FROZEN:
+            for _ in range(_THAW_TRIES):
+                if not (lagging := await self._agents.lagging(job, stopped=False)):
+                    break
+            else:
+                stuck = f"{self._scheduler.name} resumed it, but it is still stopped on {fold(lagging)}"
+                return order.tell(job, False, stuck)
+        if verb in ("suspend", "resume") and (unwatched := self._agents.unwatched(job)):
+            message += f", says {self._scheduler.name}; no agent on {fold(unwatched)} can confirm it"
+        return order.tell(job, True, message)

@@ -1,0 +1,1 @@
+"""OAR: read from its PostgreSQL database, changed through its commands."""

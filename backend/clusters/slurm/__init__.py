@@ -1,0 +1,1 @@
+"""Slurm, through squeue, sinfo, scontrol and scancel."""
