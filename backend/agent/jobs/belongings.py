@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pwd
 
 from ..log import log
 from ..protocol import Prepare
@@ -81,3 +82,9 @@ def check_user(spec: Prepare) -> None:
         raise Refusal(
             f"the agent runs as uid {os.geteuid()}, not root, so it cannot run {wanted}", "USER_ERROR"
         )
+    if spec["temp_uid"] is not None:
+        try:
+            pwd.getpwuid(spec["uid"])
+        except KeyError:
+            message = f"{spec['user']} has no account here to make a temporary user from"
+            raise Refusal(message, "USER_ERROR") from None

@@ -14,6 +14,7 @@ from ..keys.service import JobKeys
 from ..protocol import DeviceSettings, JobSettings
 from ..runtime import Agent, Refusal
 from ..sampler import Sampler
+from ..temp_users import TempUsers
 from .keepers import Spawner
 from .workspace import Workspaces
 
@@ -33,12 +34,7 @@ class Host:
         self.name = agent_name(agent.cluster, agent.node)
         self.spawner = Spawner(self.name)
         self.workspaces = Workspaces(self.name)
-
-    @property
-    def users(self):  # TEMP
-        from ..temp_users import TempUsers
-
-        return TempUsers(self.agent.state, self.agent.cluster, self.agent.node)
+        self.users = TempUsers(agent.state, agent.cluster, agent.node)
 
     def report(
         self,

@@ -121,7 +121,7 @@ class Jobs:
         alive = {*self._jobs, *self._find_strangers()}
         guarded(host.keys.adopt, alive)
         guarded(host.workspaces.prune, host.settings["tmp_root"], alive)
-        pass  # TEMP
+        guarded(host.users.prune, alive)
         host.loop.call_later(_DRIFT_SECONDS, self._watch_for_drift)
 
     def _adopt_job(self, name: str) -> None:
