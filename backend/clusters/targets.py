@@ -6,7 +6,7 @@ from backend.model.errors import CorralError
 from backend.model.nodesets import expand, fold
 from backend.store.ledger import Ledger
 
-_SHOWN_JOBS = 20
+_SHOWN = 20
 
 
 def known_nodes(ledger: Ledger, nodeset: str) -> list[str]:
@@ -16,7 +16,7 @@ def known_nodes(ledger: Ledger, nodeset: str) -> list[str]:
         spelled = {name.lower(): name for name in ledger.nodes}
         names = [name if name in ledger.nodes else spelled.get(name.lower(), name) for name in names]
     if unknown := [name for name in names if name not in ledger.nodes]:
-        shown = fold(unknown[:1000])[:100] + ("..." if len(unknown) > 1000 else "")
+        shown = fold(unknown[:_SHOWN])[:100] + ("..." if len(unknown) > _SHOWN else "")
         raise CorralError(
             f"there is no node {shown}: the nodes are {fold(ledger.nodes)[:200] or 'not known yet'}"
         )
@@ -33,5 +33,5 @@ def named_queue(name: str, queues: Collection[str]) -> str:
 
 
 def listed_jobs(ids: Sequence[str]) -> str:
-    more = f" and {len(ids) - _SHOWN_JOBS:,} more" if len(ids) > _SHOWN_JOBS else ""
-    return f"{'job' if len(ids) == 1 else 'jobs'} {', '.join(ids[:_SHOWN_JOBS])}{more}"
+    more = f" and {len(ids) - _SHOWN:,} more" if len(ids) > _SHOWN else ""
+    return f"{'job' if len(ids) == 1 else 'jobs'} {', '.join(ids[:_SHOWN])}{more}"

@@ -9,6 +9,7 @@ from backend.model.errors import UsageError
 
 MAX_NODES = 100_000
 MAX_TEXT = 1 << 20
+MAX_OPERANDS = 50
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 _TERM = re.compile(r"(?:[^\[,!&^]|\[[^\]]*\])+")
 
@@ -48,17 +49,24 @@ def _expand(text: str) -> tuple[str, ...]:
         raise malformed
     if _most_nodes(tight) > MAX_NODES:
         raise UsageError(f"{shown} names more than {MAX_NODES:,} nodes")
-    if re.search(r"[\[!&^]", tight):
-        # Imported late: most commands never meet a range.
-        from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+    # Term by term, because the library's unions take quadratic time.
+    has_operators = re.search(r"[!&^]", tight)
+    terms = _TERM.findall(tight)
+    if has_operators and len(terms) > MAX_OPERANDS:
+        raise UsageError(f"a node set with !, & or ^ has at most {MAX_OPERANDS} parts")
+    names: set[str] = set()
+    for term in [tight] if has_operators else terms:
+        if has_operators or "[" in term:
+            # Imported late: most commands never meet a range.
+            from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
-        try:
-            names = set(NodeSet(tight, resolver=RESOLVER_NOGROUP))
-        except (NodeSetException, ValueError):
-            raise malformed from None
-    else:
-        names = set(tight.split(","))
-    if not all(map(_NAME.fullmatch, names)):
+            try:
+                names.update(NodeSet(term, resolver=RESOLVER_NOGROUP))
+            except (NodeSetException, ValueError):
+                raise malformed from None
+        else:
+            names.add(term)
+    if (not names and not has_operators) or not all(map(_NAME.fullmatch, names)):
         raise malformed
     return tuple(sorted(names, key=lambda name: (natural_key(name), name)))
 

@@ -36,6 +36,19 @@ def _cannot_come(job: Job, state: JobState, *, may_return: bool) -> bool:
     return left_behind and not may_return
 
 
+class _Inputs:
+    """Unlike a generator, it can be read again after a reader was cancelled."""
+
+    def __init__(self, call: Call) -> None:
+        self._queue = call.inputs
+
+    def __aiter__(self) -> "_Inputs":
+        return self
+
+    async def __anext__(self) -> object:
+        return await self._queue.get()
+
+
 class JobRequests:
     def __init__(
         self, ledger: Ledger, cluster: Cluster, rows: Rows, select: Callable[[Caller, str], list[Job]]
@@ -113,12 +126,8 @@ class JobRequests:
             yield output
 
     async def _attach(self, call: Call, request: Attach) -> AsyncIterator[TaskOutput]:
-        async def inputs() -> AsyncIterator[object]:
-            while True:
-                yield await call.inputs.get()
-
         job = await self._own_job(call.caller, request.id)
-        async for output in self._cluster.attach(call.caller, job, request.size, inputs()):
+        async for output in self._cluster.attach(call.caller, job, request.size, _Inputs(call)):
             yield output
 
 

@@ -175,6 +175,9 @@ class Ledger:
                     await self._writer.probe()
             except DatabaseAway as error:
                 await self._ride_out(error, batch, [outcome for outcome, _ in results])
+            except Exception as error:
+                log.exception("a commit was refused")
+                _refuse([outcome for outcome, _ in results], CorralError(f"nothing was changed: {error}"))
             else:
                 for outcome, result in results:
                     if not outcome.done():
@@ -200,12 +203,9 @@ class Ledger:
     ) -> None:
         log.error("%s", error)
         self.away = str(error)
-        refusals = [(outcome, f"this may not have been recorded: {error}") for outcome in doubtful]
-        refusals += [(outcome, f"nothing was changed: {error}") for _, outcome in self._waiting]
+        _refuse(doubtful, DatabaseAway(f"this may not have been recorded: {error}"))
+        _refuse([outcome for _, outcome in self._waiting], DatabaseAway(f"nothing was changed: {error}"))
         self._waiting = []
-        for outcome, message in refusals:
-            if not outcome.done():
-                outcome.set_exception(DatabaseAway(message))
         landed = await self._writer.reconnect()
         self.away = None
         log.info("the database is back")
@@ -253,6 +253,12 @@ class Ledger:
 
 def no_such_job(id: str) -> CorralError:
     return CorralError(f"there is no job {id[:40]!r}: `corral jobs --all` lists them")
+
+
+def _refuse(outcomes: list[asyncio.Future[Any]], error: CorralError) -> None:
+    for outcome in outcomes:
+        if not outcome.done():
+            outcome.set_exception(error)
 
 
 def _update(table: dict[str, Any], changes: dict[str, Any]) -> None:

@@ -80,6 +80,8 @@ def test_others_see_the_overview_without_the_command(site, anas):
         "set ID --time 2h",
         "set ID --cpus 2",
         "run --borrow -- true",
+        "run --at +1h -- true",
+        "run --at +30d --time 1h -- true",
         "run --on-limit warn -- true",
         "run --notify exec:/bin/true -- true",
         "event post CPUSET_ERROR --node local",

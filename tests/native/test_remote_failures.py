@@ -1,14 +1,16 @@
 """Nodes that break, go silent or reboot around a job, over real sshd servers."""
 
+import threading
 from contextlib import contextmanager
 
 import pytest
 
+from backend.api.jobs import Attach, Input
 from tests.containment import hung_mount
 from tests.support.corral import Corral
 from tests.support.driver import Driver, is_frozen
 from tests.support.sshd import SshNodes, needs_sshd
-from tests.support.waiting import wait_until
+from tests.support.waiting import PATIENCE, wait_until
 
 pytestmark = needs_sshd
 
@@ -134,3 +136,38 @@ def test_a_reboot_ends_the_nodes_jobs_with_that_reason(site, nodes):
     assert (job.state, job.reason, job.resubmitted_as) == ("Error", "n2 rebooted", None)
     assert not nodes["n1"].pids("sleep 1003") and site.job(other).state == "Running"
     site.wait_for_node("n2", "Alive")
+
+
+def test_a_terminal_outlives_its_link_and_its_agent(site, nodes):
+    id = site.submit("while read line; do echo got $line; done", on="n1", interactive=True)
+    with site.corral.client() as client:
+        client.socket.settimeout(PATIENCE)
+        screen = []
+        reader = threading.Thread(target=lambda: screen.extend(client.stream(Attach(id=id, size=(24, 80)))))
+        reader.start()
+        site.wait(id, "Running")
+
+        def answers(word):
+            client.feed(Input(data=word + b"\n"))
+            return any(b"got " + word in output.stdout for output in screen)
+
+        nodes["n1"].kill_agent()
+        wait_until(lambda: answers(b"one"), every=0.3)
+        nodes["n1"].kill_sshd()
+        nodes["n1"].start_sshd()
+        wait_until(lambda: answers(b"two"), every=0.3)
+        client.feed(Input(data=b"\x04"))
+        reader.join()
+    assert site.wait(id).state == "Terminated"
+
+
+def test_the_jobs_of_a_node_that_is_declared_dead_can_be_requeued(site, nodes):
+    id = site.start("exec sleep 1004")
+    nodes["n1"].kill_sshd()
+    site.wait_for_node("n1", "Suspected")
+    site.attempt("kill", id)
+    assert "may still run there" in site.attempt("requeue", id).message
+    site.act_on_nodes("n1", "state", "Dead")
+    assert site.wait(site.act("requeue", id).split()[-1], "Running").nodes == ["n2"]
+    nodes["n1"].start_sshd()
+    wait_until(lambda: not nodes["n1"].pids("sleep 1004"))

@@ -127,6 +127,8 @@ def test_a_reservation_holds_its_cpus_against_jobs_that_would_overlap(site, cpus
     reserved = site.submit(on="local1", cpus=cpus, at=time.time() + 3600, time=600)
     site.act("kill", site.start(on="local1", time=60))
     endless = site.submit(on="local1")
+    site.reason(endless, f"reserved for job {reserved}")
+    site.act("kill", site.start(on="local1", time=60))
     with pytest.raises(CorralError, match=f"job {reserved} may be there"):
         site.submit(on="local1", at=time.time() + 3900, time=60)
     site.act("kill", site.submit(on="local1", at=time.time() + 7200, time=60))
@@ -176,3 +178,15 @@ def test_cpus_out_of_service_are_not_given_out(site, cpus):
     site.act("kill", site.jobs()[-1].id)
     site.act_on_nodes("local1", "state", "Alive", cpus=(cpu,))
     site.wait(whole, "Running")
+
+
+def test_a_reservation_on_hold_past_its_time_keeps_nothing(site, cpus):
+    site.submit(on="local1", cpus=cpus, at=time.time(), hold=True)
+    assert site.job(site.start(on="local1")).state == "Running"
+
+
+def test_many_jobs_that_wait_for_a_drained_node_hold_up_no_other(site):
+    site.act_on_nodes("local1", "drain")
+    for minutes in range(1, 60):
+        site.submit(nodes=2, time=60 * minutes)
+    assert site.job(site.start()).nodes == ["local2"]

@@ -45,3 +45,10 @@ def test_a_launch_that_hangs_times_out_and_is_not_run_again(site):
         job = site.wait(site.one(Submit(launch=launch("true", site.work), output=mount.path)).id)
     assert (job.state, job.resubmitted_as) == ("Error", None)
     assert "LAUNCHING_OAREXEC_TIMEOUT" in site.types(job.id) and site.node("local1").state == "Suspected"
+
+
+def test_suspending_a_job_in_the_grace_of_its_walltime_blames_no_node(site):
+    id = site.start("trap 'touch warned.flag' TERM; while :; do sleep 0.05; done", time=1)
+    wait_until((site.work / "warned.flag").exists)
+    assert not site.attempt("suspend", id).ok
+    assert "SUSPEND_ERROR" not in site.types(id) and site.node("local1").state == "Alive"

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
@@ -30,6 +31,7 @@ MAX_DEVICES = 256
 MAX_UNFINISHED = 200_000  # of one ordinary user
 MIN_MEMORY = 1 << 20
 SHOWN_COMMAND = 2000
+USERS_RESERVE_AHEAD = 7 * 86400
 CLOCK_SLACK = 60  # a reservation this little in the past means now
 
 
@@ -145,6 +147,10 @@ class Admission:
             caller.must_be_admin("use --borrow")
         if ask.on_limit == "warn":
             caller.must_be_admin("use --on-limit warn")
+        if ask.at and (not ask.time or ask.at > time.time() + USERS_RESERVE_AHEAD):
+            caller.must_be_admin(
+                f"reserve without --time, or over {format_duration(USERS_RESERVE_AHEAD)} ahead"
+            )
         if ask.borrow and ask.at:
             raise UsageError("--borrow is for a job that must run now: leave out --at")
         if ask.temp_user and not config.jobs.temp_uids:

@@ -55,7 +55,7 @@ class NativeCluster(Cluster):
         resizer = Resizer(context, suspension)
         finisher = Finisher(context, lambda key: self.final_usage(key))
         self._supervisor = Supervisor(
-            context, Launcher(context, self._terminals), suspension, resizer, finisher
+            context, Launcher(context, self._terminals), suspension, resizer, finisher, self._terminals
         )
         self._admission = Admission(settings, ledger, context.occupancy)
         self._scheduler = Scheduler(settings, ledger, context.occupancy, context.links)

@@ -10,6 +10,7 @@ from backend.clusters.native.occupancy import Occupancy
 from backend.config.schema import Config, Settings
 from backend.model.errors import CorralError
 from backend.model.jobs import Ask, Job, JobState
+from backend.model.nodes import NodeState
 from backend.store.change import Change
 from backend.store.ledger import Ledger
 from backend.tasks import Background
@@ -34,6 +35,11 @@ class Context:
 
     def latest(self, job: Job) -> Job:
         return self.ledger.job(job.key) or job
+
+    def is_given_up(self, name: str) -> bool:
+        """Nobody expects this node to answer."""
+        node = self.ledger.node(name)
+        return node is None or node.state in (NodeState.ABSENT, NodeState.DEAD)
 
     async def launched(self, job: Job) -> Job:
         """Lets an action follow `corral run` at once."""

@@ -13,7 +13,6 @@ from backend.clusters.native.links import GRACE, Failures, describe, on_each
 from backend.fleet.errors import AgentTimeout, Unreachable
 from backend.model.errors import CorralError
 from backend.model.jobs import Job, JobState, Task, Usage
-from backend.model.nodes import NodeState
 from backend.model.nodesets import fold
 from backend.store.change import Change
 
@@ -85,8 +84,7 @@ class Finisher:
         note = job.reason if job.control.ending == ENDINGS[JobState.ERROR] and job.started else None
 
         async def end(node: str) -> Tally:
-            record = context.ledger.node(node)
-            gone = record is None or record.state in (NodeState.ABSENT, NodeState.DEAD)
+            gone = context.is_given_up(node)
             request = {"job": job.id, "note": note}
             try:
                 answer = await context.links.ask(node, "end", request, self.timeout, 0 if gone else GRACE)

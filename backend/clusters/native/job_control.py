@@ -65,8 +65,8 @@ class JobControl:
                 raise wrong_state(latest, "Suspended or on Hold")
             return latest.state
 
-        if job.state is JobState.RUNNING and job.control.at_limit:  # its other nodes are being frozen
-            job = await context.ledger.wait_for(job.key, lambda job: job.state is not JobState.RUNNING)
+        if job.state is JobState.RUNNING and job.control.at_limit:
+            raise CorralError(f"is still being paused: {job.reason}")
         before = await context.ledger.commit(decide)
         if before not in FROZEN:
             return "released" if before is JobState.HOLD else "is already running"
@@ -105,6 +105,8 @@ class JobControl:
             raise CorralError(f"is {job.state}, so it has not run yet")
         if job.ask.interactive:
             raise CorralError("is interactive, and a new run would have no terminal")
+        if job.queue not in (queue.name for queue in context.config.queues):
+            raise CorralError(f"was in queue {job.queue}, which no longer exists")
         if job.ask.borrow or job.ask.on_limit == "warn":
             caller.must_be_admin("requeue a job that has --borrow or --on-limit warn")
         if job.state in ON_NODES:
@@ -112,7 +114,13 @@ class JobControl:
             return f"requeued as job {(await self._end(caller, job, 'requeued')).resubmitted_as}"
         if await context.ledger.launch_of(job) is None:
             raise CorralError("ended so long ago that its command is no longer stored")
-        await self._suspension.must_be_reachable(job, job.control.unclean)
+        doubtful = [name for name in job.control.unclean if not context.is_given_up(name)]
+        try:
+            await self._suspension.must_be_reachable(job, doubtful)
+        except CorralError as error:
+            raise CorralError(
+                f"{error}; it may still run there, unless an admin sets the node Dead"
+            ) from None
 
         def decide(change: Change) -> Job:
             latest = change.job(job.key) or job

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from sortedcontainers import SortedSet
@@ -138,7 +138,7 @@ class Occupancy:
     def holdings(self, name: str) -> Collection[Holding]:
         return self._holdings.get(name, {}).values()
 
-    def open_nodes(self, ask: Ask) -> Iterator[str]:
+    def open_nodes(self, ask: Ask) -> Collection[str]:
         """Nodes in service with room for one share of the ask, reservations aside, in order."""
         size = Ask(cpus=ask.cpus, mem=ask.mem, devices=ask.devices)
         names, changed = self._open.pop(size, None) or (SortedSet(key=node_order), set(self._ledger.nodes))
@@ -152,7 +152,7 @@ class Occupancy:
             else:
                 names.discard(name)
         changed.clear()
-        return iter(names)
+        return names
 
     def room_beside(self, node: Node, hardware: Hardware, holdings: Iterable[Holding]) -> Room:
         return Room(node, hardware, holdings, self._settings.config.cluster.jobs_per_cpu)
@@ -168,6 +168,11 @@ class Occupancy:
             return self.room_beside(node, hardware, self.in_the_way(node.name, now, ask.time, now))
         return self._present(node, hardware)
 
+    def reservations_in_the_way(self, name: str, length: float | None, now: float) -> list[Holding]:
+        if not self._reserved.get(name):
+            return []
+        return [held for held in self.in_the_way(name, now, length, now) if held[0].state not in ON_NODES]
+
     def in_the_way(self, name: str, start: float, length: float | None, now: float) -> list[Holding]:
         """The jobs that will be on a node at some time in a span, as far as their walltimes say."""
         grace = self._settings.config.jobs.kill_grace
@@ -176,6 +181,8 @@ class Occupancy:
         def overlaps(job: Job) -> bool:
             if job.state in ON_NODES and start <= now:
                 return True
+            if job.state is JobState.HOLD and (job.ask.at or now) <= now:  # it has let its time pass
+                return False
             begins = now if job.state in ON_NODES else max(now, job.ask.at or now)
             unbounded = not job.ask.time or job.state is JobState.SUSPENDED
             left = math.inf if unbounded else (job.ask.time or 0) - (job.run_seconds(now) or 0)

@@ -3,8 +3,10 @@
 import asyncio
 import heapq
 import logging
+import math
 import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain, islice
 
@@ -16,7 +18,7 @@ from backend.clusters.native.links import Links
 from backend.clusters.native.occupancy import Holding, Occupancy, Room, node_order
 from backend.clusters.targets import listed_jobs
 from backend.config.schema import Settings
-from backend.model.jobs import ON_NODES, Ask, Job, JobState, Share
+from backend.model.jobs import ON_NODES, Job, JobState, Share
 from backend.model.nodes import Hardware, Node
 from backend.model.nodesets import fold
 from backend.store.change import Change
@@ -26,9 +28,10 @@ from backend.store.ledger import Ledger
 log = logging.getLogger(__name__)
 
 STARTS_A_ROUND = 200
-LOOKS_A_ROUND = 200_000  # at nodes; bounds a round's time whatever is queued
+LOOKS_A_ROUND = 100_000  # at nodes and shapes; bounds a round's time whatever is queued
 REST_A_LOOK = 20e-6
-EXPLAINED = 20  # jobs of each shape, and shapes on a full cluster, that get a fresh reason
+LONGEST_PAUSE = 30.0  # the clock may be set, and a reservation on hold lapses without an event
+EXPLAINED = 20  # jobs of a shape that get a fresh reason, and waiting shapes that keep nodes for themselves
 
 
 def _shape(job: Job) -> Hashable:
@@ -69,9 +72,11 @@ class Scheduler:
             self._wake.set()
 
     async def run(self) -> None:
-        self._wake.set()
+        pause = 0.0
         while True:
-            await self._wake.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._wake.wait()
             self._wake.clear()
             round_ = _Round(self, list(self._waiting.values()))
             async with self.occupancy.lock:
@@ -86,14 +91,7 @@ class Scheduler:
                     self._wake.set()
             if not round_.started:  # however busy the cluster, fruitless rounds take a bounded share
                 await asyncio.sleep(round_.looks * REST_A_LOOK)
-            if round_.next_reservation is not None:
-                await self._sleep_until(round_.next_reservation)
-
-    async def _sleep_until(self, moment: float) -> None:
-        """Or until woken; never long, because the clock may be set."""
-        alarm = asyncio.get_running_loop().call_later(min(30, moment - time.time()), self._wake.set)
-        await self._wake.wait()
-        alarm.cancel()
+            pause = min(LONGEST_PAUSE, round_.next_reservation - time.time())
 
 
 class _Round:
@@ -105,15 +103,18 @@ class _Round:
         self._shapes = shapes
         self._change: Change
         self._claims: set[str] = set()  # nodes kept for an earlier job, so that small ones cannot starve it
+        self._claimants = 0
+        self._hopeless: dict[
+            Hashable, str
+        ] = {}  # what waits for nodes that are out, whatever its other wishes
         self.looks = 0
         self.started = 0
-        self.next_reservation: float | None = None
+        self.next_reservation = math.inf
 
     def decide(self, change: Change) -> None:
         self._change = change
         turns = [turn for keys in self._shapes if (turn := self._turn(iter(keys)))]
         heapq.heapify(turns)
-        blocked = 0
         while turns and self.started < STARTS_A_ROUND and self.looks < LOOKS_A_ROUND:
             _, job, rest = heapq.heappop(turns)
             if (reason := self._try(job)) is None:
@@ -121,13 +122,9 @@ class _Round:
                     heapq.heappush(turns, turn)
                 continue
             for waiting in (job, *islice(self._still_waiting(rest), EXPLAINED)):
-                if waiting.reason != reason:
+                if reason and waiting.reason != reason:
                     change.put_job(waiting, reason=reason)
-            blocked += not (job.ask.at or job.ask.borrow)
-            if blocked >= EXPLAINED and all(
-                name in self._claims for name in self._occupancy.open_nodes(Ask())
-            ):
-                return
+        self.looks += len(self._shapes)
 
     def _still_waiting(self, keys: Iterator[int]) -> Iterator[Job]:
         return (job for key in keys if (job := self._change.job(key)) and job.state is JobState.WAITING)
@@ -140,24 +137,28 @@ class _Round:
         return (not job.ask.at, not job.ask.borrow, -queue.priority, job.key), job, keys
 
     def _try(self, job: Job) -> str | None:
-        """Starts the job, or says what it waits for."""
-        if job.ask.temp_user and self._free_temp_uid(job) is None:
+        """Starts the job, or says what it waits for; far down the queue, without words."""
+        ask = job.ask
+        if ask.temp_user and self._free_temp_uid(job) is None:
             return "waits for a free temporary uid"
-        if job.ask.at:
-            return self._try_reservation(job, job.ask.at)
-        allowed = allowed_nodes(self._config, job.queue, job.ask)
-        names: Iterable[str] = self._occupancy.open_nodes(job.ask) if allowed is None else allowed
+        if ask.at:
+            return self._try_reservation(job, ask.at)
+        size = (job.queue, job.uid, ask.temp_user, ask.on, ask.nodes, ask.cpus, ask.mem, ask.devices)
+        if size in self._hopeless:
+            return self._hopeless[size]
+        allowed = allowed_nodes(self._config, job.queue, ask)
         everywhere = self._ledger.nodes if allowed is None else allowed
-        rooms = self._rooms(job, names, borrowing=False)
-        if job.ask.borrow and len(rooms) < job.ask.nodes:
+        names: Collection[str] = self._occupancy.open_nodes(ask) if allowed is None else allowed
+        explains = self._claimants < EXPLAINED
+        rooms = self._rooms(job, names, borrowing=False) if explains or len(names) >= ask.nodes else []
+        if ask.borrow and len(rooms) < ask.nodes:
             rooms = self._rooms(job, sorted(everywhere, key=node_order), borrowing=True)
-        if len(rooms) < job.ask.nodes:
-            return self._wait(job, chain((room.name for room in rooms), everywhere))
-        self._start(job, tuple(room.share(job.ask) for room in rooms))
+        if len(rooms) < ask.nodes:
+            return self._wait(job, size, chain((room.name for room in rooms), everywhere)) if explains else ""
+        self._start(job, tuple(room.share(ask) for room in rooms))
         return None
 
     def _usable(self, name: str) -> tuple[Node, Hardware] | None:
-        self.looks += 1
         node = self._change.node(name)
         if node and node.hardware and node.in_service and self._links.ready(name):
             return node, node.hardware
@@ -166,6 +167,7 @@ class _Round:
     def _rooms(self, job: Job, names: Iterable[str], *, borrowing: bool) -> list[Room]:
         rooms: list[Room] = []
         for name in names:
+            self.looks += 1
             usable = None if name in self._claims and not job.ask.borrow else self._usable(name)
             if usable and runs_as(usable[1], job.uid, job.ask):
                 if borrowing:
@@ -189,35 +191,49 @@ class _Round:
         job, share = holding
         return (job, Share(share.node, (), share.mems, share.devices)) if self._lends(job) else holding
 
-    def _wait(self, job: Job, names: Iterable[str]) -> str:
+    def _wait(self, job: Job, size: Hashable, names: Iterable[str]) -> str:
         """Keeps enough nodes for the job to start on, and no more: the rest stay open to later jobs."""
+        ask, now = job.ask, self._change.now
         wanted: set[str] = set()
         claimed: set[str] = set()
         out: set[str] = set()
+        reservations: dict[str, None] = {}
         for name in names:
+            self.looks += 1
             node = self._change.node(name)
-            if node is None or (node.hardware and obstacle(node.hardware, job.uid, job.ask)):
+            if node is None or (node.hardware and obstacle(node.hardware, job.uid, ask)):
                 continue
             usable = self._usable(name)
-            if not usable or (node.verdicts and not self._occupancy.room_beside(*usable, ()).holds(job.ask)):
+            reserved = self._occupancy.reservations_in_the_way(name, ask.time, now)
+            if not usable or (node.verdicts and not self._occupancy.room_beside(*usable, ()).holds(ask)):
                 out.add(name)
+            elif reserved and not self._occupancy.room_beside(*usable, reserved).holds(ask):
+                reservations.update((other.id, None) for other, _ in reserved)
             else:
                 (claimed if name in self._claims else wanted).add(name)
-            if len(wanted) == job.ask.nodes:
+            if len(wanted) == ask.nodes:
                 break
-        if len(wanted) + len(claimed) < job.ask.nodes:
-            cause = f"{fold(out)[:200]} out of service" if out else "no nodes that large are left"
-            return f"waits for {needs(job.ask)}: {cause}"
-        self._claims |= wanted
-        return waiting_reason(job.ask) + (", behind earlier jobs" if claimed else "")
+        if len(wanted) + len(claimed) >= ask.nodes:
+            self._claims |= wanted
+            self._claimants += 1
+            return waiting_reason(ask) + (", behind earlier jobs" if claimed else "")
+        if reservations:
+            cause = (
+                f"reserved for {listed_jobs(list(reservations))}; a --time that ends before then would fit"
+            )
+            return f"waits for {needs(ask)}: {cause}"
+        cause = f"{fold(out)[:200]} out of service" if out else "no nodes that large are left"
+        return self._hopeless.setdefault(size, f"waits for {needs(ask)}: {cause}")
 
     def _try_reservation(self, job: Job, at: float) -> str | None:
         if at > self._change.now:
-            self.next_reservation = min(at, self.next_reservation or at)
+            self.next_reservation = min(at, self.next_reservation)
             return waiting_reason(job.ask)
         shares, blockers = [], []
         for share in job.shares:
-            usable = self._usable(share.node)
+            usable, node = self._usable(share.node), self._change.node(share.node)
+            if node and node.in_service and not usable:  # it is being greeted, or about to be suspected
+                return f"reserved: waits for {node.name} to answer"
             if usable and not usable[0].cpus_out.intersection(share.cpus):
                 shares.append(share)
                 there = [held for held in self._occupancy.holdings(share.node) if held[0].state in ON_NODES]

@@ -11,6 +11,7 @@ from backend.clusters.native.finish import Finisher
 from backend.clusters.native.launch import Launcher
 from backend.clusters.native.resize import Resizer
 from backend.clusters.native.suspension import Suspension
+from backend.clusters.native.terminals import Terminals
 from backend.model.errors import CorralError
 from backend.model.jobs import ENDED, ON_NODES, STARTED, Job, JobState
 from backend.model.units import format_duration
@@ -32,12 +33,14 @@ class Supervisor:
         suspension: Suspension,
         resizer: Resizer,
         finisher: Finisher,
+        terminals: Terminals,
     ) -> None:
         self._context = context
         self._launcher = launcher
         self._suspension = suspension
         self._resizer = resizer
         self._finisher = finisher
+        self._terminals = terminals
         self._running: dict[int, dict[tuple[Duty, Hashable], asyncio.Task[None]]] = {}
 
     def start(self) -> None:
@@ -60,6 +63,7 @@ class Supervisor:
                 self._suspension.resume_on_time,
                 control.resume_at,
             ),
+            (state in STARTED and job.ask.interactive, self._terminals.end_if_abandoned, None),
             (state in STARTED and control.resize, self._resizer.undo, None),
         ]
         return [(duty, values) for applies, duty, values in owed if applies]

@@ -11,6 +11,7 @@ from backend.clusters.native.context import Context, places_of, wrong_state
 from backend.clusters.native.hooks import run_hook
 from backend.clusters.native.links import Failures, describe, on_each
 from backend.clusters.targets import listed_jobs
+from backend.fleet.errors import AgentRefusal
 from backend.model.errors import CorralError
 from backend.model.jobs import FROZEN, QUEUED, STARTED, Job, JobState
 from backend.model.nodesets import fold
@@ -20,6 +21,12 @@ from backend.store.change import Change
 from backend.store.database import DatabaseAway
 
 RETRY_SECONDS = 2.0
+_NOT_YET = "; frozen there, but not yet everywhere: "
+
+
+def _is_ending(error: CorralError) -> bool:
+    """Such as between the SIGTERM and the SIGKILL of its walltime. That is no fault of the node's."""
+    return isinstance(error, AgentRefusal) and error.event == "JOB_ENDING"
 
 
 class Suspension:
@@ -91,6 +98,9 @@ class Suspension:
         latest = context.latest(job)
         if latest.state is not JobState.RUNNING:
             raise wrong_state(latest, "Running")
+        if all(map(_is_ending, failures.values())):
+            await self._tell(job, "thaw", set(job.nodes) - failures.keys())
+            raise CorralError(f"job {job.id} is already ending")
         ruling = guarded("HOLD_RUNNING_JOB", replace(facts_of(job, (), time.time()), suspend="node_fails"))
         if ruling.thaw:
             await self._tell(job, "thaw", [node for node in job.nodes if context.links.ready(node)])
@@ -120,15 +130,16 @@ class Suspension:
 
     async def pause_at_limit(self, job: Job) -> None:
         """One node froze the job at its memory limit; the others follow."""
-        context = self._context
+        context, reason = self._context, job.reason.partition(_NOT_YET)[0]
         while True:
             async with context.lock(job):
-                if not await self._tell(job, "freeze"):
+                if not (failures := await self._tell(job, "freeze")):
                     return await context.record(
                         job,
                         JobState.RUNNING,
-                        lambda change, job: change.move_job(job, JobState.SUSPENDED, job.reason),
+                        lambda change, job: change.move_job(job, JobState.SUSPENDED, reason),
                     )
+            await self._explain(job, f"{reason}{_NOT_YET}{describe(failures)}")
             await asyncio.sleep(RETRY_SECONDS)
 
     async def resume_on_time(self, job: Job) -> None:
@@ -161,7 +172,9 @@ class Suspension:
                 await self._thaw(job)
 
     async def _explain(self, job: Job, reason: str) -> None:
-        await self._context.record(job, job.state, lambda change, job: change.put_job(job, reason=reason))
+        await self._context.record(
+            job, job.state, lambda change, job: job.reason == reason or change.put_job(job, reason=reason)
+        )
 
     async def _thaw(self, job: Job) -> None:
         context, hooks = self._context, self._context.config.hooks
@@ -198,7 +211,11 @@ class Suspension:
                 return
             op, event = ("freeze", "SUSPEND_ERROR") if job.state in FROZEN else ("thaw", "RESUME_ERROR")
             failures = await self._tell(job, op, nodes)
-            if refused := {node: error for node, error in failures.items() if context.links.ready(node)}:
+            if refused := {
+                node: error
+                for node, error in failures.items()
+                if context.links.ready(node) and not _is_ending(error)
+            }:
                 message = f"is {job.state} but does not {op}: {describe(refused)}"
                 await context.record(
                     job,

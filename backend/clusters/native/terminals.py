@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
@@ -9,10 +10,13 @@ from msgspec import Struct
 from backend.api.jobs import TaskOutput
 from backend.clusters.native.consequences import kill
 from backend.clusters.native.context import Context
-from backend.model.callers import Caller
+from backend.fleet.errors import Unreachable
+from backend.model.callers import SYSTEM, Caller
 from backend.model.errors import CorralError
 from backend.model.jobs import ENDED, STARTED, Job, JobState
 from backend.store.change import Change
+
+RETRY_SECONDS = 0.3
 
 
 class Chunk(Struct):
@@ -53,6 +57,12 @@ class Terminals:
         meeting.prepared.set()
         await meeting.attached.wait()
 
+    async def end_if_abandoned(self, job: Job) -> None:
+        """Its client may have left while the server was away."""
+        await asyncio.sleep(self._context.config.jobs.launch_timeout)
+        if job.key not in self._meetings:
+            await self._context.ledger.insist(lambda change: _hang_up(change, SYSTEM, job))
+
     async def attach(
         self, caller: Caller, job: Job, size: tuple[int, int], inputs: AsyncIterable[object]
     ) -> AsyncIterator[TaskOutput]:
@@ -63,23 +73,30 @@ class Terminals:
         status = None
         try:
             job = await self._ready(job, meeting)
-            if job.state in STARTED or job.state is JobState.LAUNCHING:
+            while job.state in STARTED or job.state is JobState.LAUNCHING:
                 node, request = job.shares[0].node, {"job": job.id, "size": size}
-                async with context.links.fleet.stream(node, "attach", request, inputs, type=Chunk) as stream:
-                    async for chunk in stream:
-                        meeting.attached.set()
-                        status = chunk.exit_status
-                        if chunk.stdout or status is not None:
-                            yield chunk.from_node(node)
+                with suppress(Unreachable):  # the node keeps the terminal meanwhile
+                    async with context.links.fleet.stream(
+                        node, "attach", request, inputs, type=Chunk
+                    ) as stream:
+                        async for chunk in stream:
+                            meeting.attached.set()
+                            status = chunk.exit_status
+                            if chunk.stdout or status is not None:
+                                yield chunk.from_node(node)
+                    break
+                await asyncio.sleep(RETRY_SECONDS)
+                job = context.latest(job)
         except (asyncio.CancelledError, GeneratorExit):
             if status is None:
-                context.background.spawn(context.ledger.insist(lambda change: _hang_up(change, caller, job)))
+                context.background.spawn(
+                    context.ledger.insist(lambda change: _hang_up(change, caller.name, job))
+                )
             raise
         job = context.latest(job)
         if status is None and job.state not in STARTED:
-            job = await context.ledger.wait_for(job.key, lambda _: False)
-            raise CorralError(f"job {job.id} is {job.state}: {job.reason}")
-        if status is None:
+            await context.ledger.wait_for(job.key, lambda _: False)
+        elif status is None:
             raise CorralError(f"another client has taken over the terminal of job {job.id}")
 
     async def _ready(self, job: Job, meeting: _Meeting) -> Job:
@@ -93,7 +110,7 @@ class Terminals:
         return self._context.latest(job)
 
 
-def _hang_up(change: Change, caller: Caller, job: Job) -> None:
+def _hang_up(change: Change, actor: str, job: Job) -> None:
     latest = change.job(job.key)
     if latest and latest.state not in ENDED | {JobState.FINISHING}:
-        kill(change, latest, "its terminal was closed", caller.name)
+        kill(change, latest, "its terminal was closed", actor)
