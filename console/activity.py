@@ -17,13 +17,14 @@ class Note(NamedTuple):
     ok: bool | None = None  # set on a target's result
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     title: str
     expected: int | None
     started: float = field(default_factory=time.time)
     notes: deque[Note] = field(default_factory=lambda: deque(maxlen=KEPT_NOTES))
     failures: deque[Note] = field(default_factory=lambda: deque(maxlen=KEPT_NOTES))  # those that scrolled out
+    told: int = 0  # notes so far
     done: int = 0
     failed: int = 0
     over: bool = False
@@ -32,6 +33,7 @@ class Run:
         if len(self.notes) == KEPT_NOTES and self.notes[0].ok is False:
             self.failures.append(self.notes[0])
         self.notes.append(note)
+        self.told += 1
         self.done += note.ok is True
         self.failed += note.ok is False
 

@@ -31,7 +31,7 @@ from console.widgets.bars import TABS
 from console.widgets.dialogs import Choice, Picker
 from console.widgets.help import Help
 
-RESULTS_SECONDS = 0.05
+RESULTS_SECONDS = 0.1
 
 
 class Console(App[None], inherit_bindings=False):
@@ -78,10 +78,14 @@ class Console(App[None], inherit_bindings=False):
 
     def _receive_summary(self, summary: Summary) -> None:
         before, self.desk.summary = self.desk.summary, summary
-        if before and (before.nodes, before.drained) == (summary.nodes, summary.drained):
+        if before and (before.jobs, before.nodes, before.drained) == (
+            summary.jobs,
+            summary.nodes,
+            summary.drained,
+        ):
             self.view.header.redraw()
         else:
-            self.rearrange()
+            self.rearrange()  # panes get room by how many jobs and nodes there are
 
     def _show_results_soon(self) -> None:
         def show() -> None:
@@ -204,6 +208,8 @@ class Console(App[None], inherit_bindings=False):
         self._views.pop().cover()
         self.rearrange()
         self.call_next(self.pop_screen)
+        # A closed screen is a knot of cycles; left to the collector's own pace, dozens would pile up.
+        asyncio.get_running_loop().call_later(0.5, gc.collect)
 
 
 async def _run(home: Home, read_only: bool, host: str | None, greeting: str | None) -> int:

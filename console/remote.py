@@ -12,6 +12,7 @@ from backend.api.wire import MAX_REPLY_BYTES, ServerAway
 from backend.model.errors import CorralError
 
 NOT_FOUND = 127
+MARKER = "corral-relay-follows"  # whatever comes before it is the login shell's
 
 
 class Remote:
@@ -29,20 +30,23 @@ class Remote:
         options = ["ControlMaster=auto", "ControlPersist=30", "ServerAliveInterval=5", "RemoteCommand=none"]
         if not self._may_prompt:
             options.append("BatchMode=yes")
-        self._may_prompt = False
+        prompting, self._may_prompt = self._may_prompt, False
         with tempfile.TemporaryFile() as errors:
             try:
                 self._ssh = ssh = await asyncio.create_subprocess_exec(
                     *("ssh", "-T", "-S", str(self._socket), *(f"-o{option}" for option in options)),
-                    *("--", self._host, "corral relay"),
+                    *("--", self._host, f"echo {MARKER}; exec corral relay"),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=errors,
                     limit=MAX_REPLY_BYTES,
+                    start_new_session=not prompting,  # nor can a jump host's ssh then write on the screen
                 )
             except OSError as error:
                 raise CorralError(f"cannot run ssh: {error.strerror}; --host needs OpenSSH") from None
             assert ssh.stdout and ssh.stdin
+            with suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+                await ssh.stdout.readuntil(f"{MARKER}\n".encode())
             client = AsyncClient(ssh.stdout, ssh.stdin)
             try:
                 await client.call(Hello())

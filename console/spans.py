@@ -73,8 +73,11 @@ def merged(spans: Iterable[Span]) -> Line:
 
 def wrap(text: str, width: int) -> list[str]:
     width = max(width, 2)
+    text = clean(text)
+    if cells(text) <= width:
+        return [text]
     lines = [""]
-    for word in clean(text).split(" "):
+    for word in text.split(" "):
         if not lines[-1] or cells(lines[-1]) + 1 + cells(word) > width:
             lines[len(lines) - (not lines[-1]) :] = chop_cells(word, width) or [""]
         else:

@@ -99,6 +99,11 @@ def _with_own_word(state: str, own: str | None) -> str:
     return f"{state} ({own})" if own and own.lower() != state.lower() else state
 
 
+def reason(job: JobRow) -> str:
+    """Nothing where it only repeats the state."""
+    return "" if job.reason.lower() == job.state.lower() else job.reason
+
+
 def telling_flags(job: JobRow) -> list[str]:
     """Without those that another implies."""
     implied = {"underused": "idle", "near-limit": "at-limit"}

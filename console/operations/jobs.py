@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from backend.api.jobs import ActOnJobs, Exec, JobAction, JobRow, Submit, TaskOutput
 from backend.api.server import PostEvent
-from backend.model.errors import UsageError
-from backend.model.jobs import Ask, JobType, Launch, OnLimit
+from backend.model.errors import CorralError, UsageError
+from backend.model.jobs import ENDED, Ask, JobType, Launch, OnLimit
 from backend.model.units import count_of, parse_cpu_list, parse_duration, parse_size, parse_when
 from console import words
 from console.activity import Note
@@ -21,13 +21,16 @@ from console.operations.targets import Operation, Selection, Target, act, confir
 from console.widgets.dialogs import Field, Form, Values
 from console.widgets.log_text import LONGEST_LINE, shown_text
 
+MOST_STEP_OUTPUT = 256 * 1024
 REMOTE_ENVIRONMENT = [b"PATH=/usr/local/bin:/usr/bin:/bin"]
 
 
 def job_target(job: JobRow) -> Target:
     tasks = f", {count_of(job.array_size, 'task')}" * (job.array_size > 1)
     where = f", on {words.node_set(job.nodes)}" * bool(job.nodes)
-    return Target(job.id, f"{job.id}  {job.name[:60]}  ({job.user}{tasks}{where})", job.array_size)
+    return Target(
+        job.id, f"{job.id}  {job.name[:60]}  ({job.user}{tasks}{where})", job.array_size, job.state in ENDED
+    )
 
 
 def _yes(values: Values, label: str) -> bool:
@@ -140,9 +143,15 @@ class _TaskNotes:
 
     def __init__(self) -> None:
         self._unfinished: dict[tuple[str, str], bytes] = {}
+        self._bytes = 0
 
     def __call__(self, item: TaskOutput) -> Iterator[Note]:
-        task = f"{item.node}/{item.task}"
+        self._bytes += len(item.stdout) + len(item.stderr)
+        if self._bytes > MOST_STEP_OUTPUT:
+            raise CorralError(
+                f"stopped after {words.size(MOST_STEP_OUTPUT)} of output; use `corral exec` for more"
+            )
+        task = f"{item.node}.{item.task}"
         for roles, data in (("", item.stdout), ("warn", item.stderr)):
             *lines, rest = (self._unfinished.pop((task, roles), b"") + data).split(b"\n")
             if rest and (item.exit_status is not None or len(rest) > LONGEST_LINE):
@@ -287,16 +296,30 @@ def post_event(desk: Desk) -> None:
     desk.show(Form("Post an event", fields, build), go)
 
 
-JOB_OPERATIONS: dict[str, Operation] = {
+def _unless_ended(operation: Operation) -> Operation:
+    """A scheduler may have given the id of a finished row to a later run, which must not be hit."""
+
+    def start(desk: Desk, selection: Selection) -> None:
+        if unfinished := [target for target in selection.targets if not target.ended]:
+            operation(desk, Selection(unfinished, selection.unmark))
+        else:
+            desk.say(f"Nothing was done: {_named(selection)} ended already.", "warn")
+
+    return start
+
+
+_ON_UNFINISHED: dict[str, Operation] = {
     "job-suspend": _simple("Suspend", JobAction(verb="suspend"), "Frozen, with their memory, until resumed:"),
     "job-resume": _simple("Resume", JobAction(verb="resume"), "Resumed, or released from a hold:"),
     "job-hold": _simple("Hold", JobAction(verb="hold"), "Kept waiting until resumed:"),
     "job-kill": _simple("Kill", JobAction(verb="kill"), "Work that is not saved is lost.", danger=True),
-    "job-requeue": _simple(
-        "Requeue", JobAction(verb="requeue"), "Killed, then run again from the start:", danger=True
-    ),
     "job-suspend-for": suspend_for,
     "job-signal": send_signal,
     "job-set": set_limits,
     "job-exec": exec_inside,
+}
+JOB_OPERATIONS = {name: _unless_ended(operation) for name, operation in _ON_UNFINISHED.items()} | {
+    "job-requeue": _simple(
+        "Requeue", JobAction(verb="requeue"), "Killed, then run again from the start:", danger=True
+    )
 }

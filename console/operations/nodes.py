@@ -19,6 +19,8 @@ from console.operations.targets import Operation, Selection, Target, act, confir
 from console.widgets.dialogs import Field, Form, Values
 from console.widgets.log_text import shown_text
 
+MOST_COMMAND_LINES = 500  # of each node
+
 
 def node_target(name: str) -> Target:
     return Target(name, name)
@@ -172,9 +174,10 @@ def plan_healing(desk: Desk, selection: Selection) -> None:
 
 
 def _command_notes(ran: CommandResult) -> Iterator[Note]:
-    yield from (
-        Note(ran.node, shown_text(line)) for line in ran.output.removesuffix(b"\n").split(b"\n") if ran.output
-    )
+    lines = ran.output.removesuffix(b"\n").split(b"\n") if ran.output else []
+    if len(lines) > MOST_COMMAND_LINES:
+        yield Note(ran.node, f"… its last {MOST_COMMAND_LINES} lines; `corral node exec` shows all", "dim")
+    yield from (Note(ran.node, shown_text(line)) for line in lines[-MOST_COMMAND_LINES:])
     told = "could not run" if ran.exit_status is None else f"exit {words.exit_status(ran.exit_status)}"
     yield result(ran.node, ran.exit_status == 0, told)
 

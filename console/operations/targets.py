@@ -22,6 +22,7 @@ class Target(NamedTuple):
     id: str
     label: str
     size: int = 1  # a folded array stands for many jobs
+    ended: bool = False
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from console.widgets.nodes import NodesTable, QueuesTable
 from console.widgets.pane import Pane
 
 WIDE = 200
+FEW_JOBS = 9
 NEXT_GROUPING: dict[Grouping | None, Grouping | None] = {None: "user", "user": "queue", "queue": None}
 
 
@@ -95,20 +96,20 @@ class ClusterView(View):
         if body.height < 18:
             top, bottom = stacked(body, 1, 1)
             return {(jobs,): top, (nodes, graphs, events): bottom}
-        if body.width >= WIDE:
-            top, middle, bottom = stacked(body, 9, 5, 6)
-            left, right = beside(middle, 5, 3)
-            nodes_area, events_area = beside(bottom, 1, 1)
-            return {
-                (jobs,): top,
-                (nodes,): nodes_area,
-                (graphs,): left,
-                (self.node_map,): right,
-                (events,): events_area,
-            }
         top, middle, bottom = stacked(body, 8, 6, 6)
+        if self._few_jobs() and top.height > FEW_JOBS + 3:
+            top, rest = body.split_horizontal(FEW_JOBS + 3)
+            middle, bottom = stacked(rest, 4, 3)
         left, right = beside(bottom, 1, 1)
-        return {(jobs,): top, (nodes,): left, (graphs,): middle, (events,): right}
+        tiles: Tiles = {(jobs,): top, (nodes,): left, (graphs,): middle}
+        if body.width >= WIDE and (self.desk.summary and sum(self.desk.summary.nodes.values()) > left.height):
+            tiles[graphs,], tiles[self.node_map,] = beside(middle, 5, 3)
+        return tiles | {(events,): right}
+
+    def _few_jobs(self) -> bool:
+        """Then the overview gives their room to the graphs."""
+        summary = self.desk.summary
+        return summary is not None and sum(summary.jobs.values()) <= FEW_JOBS and not self.jobs.finished
 
     def _over_graphs(self, pane: Pane, body: Region) -> Tiles:
         if body.height < 24:
@@ -122,5 +123,7 @@ class ClusterView(View):
         out = summary.drained + sum(summary.nodes.values()) - summary.nodes.get("Alive", 0) if summary else 0
         if not out or body.height < 14:
             return self._over_graphs(pane, body)
-        rest, strip = body.split_horizontal(-min(body.height // 5 + (pane is self.node_table), 3 + out, 12))
-        return {(pane,): rest, (self.troubles,): strip} | self._over_graphs(pane, rest)
+        tiles = self._over_graphs(pane, body)
+        height = min(body.height // 5 + (pane is self.node_table), 3 + out, 12)
+        rest, strip = tiles.pop((pane,)).split_horizontal(-height)
+        return {(pane,): rest, (self.troubles,): strip} | tiles

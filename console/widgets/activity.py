@@ -1,7 +1,7 @@
 """The results of the user's actions, as they come."""
 
 from console import words
-from console.activity import Note, Run
+from console.activity import Run
 from console.desk import Desk
 from console.spans import Line, hanging
 from console.widgets.pane import FAR, TextPane
@@ -13,35 +13,40 @@ def _progress(run: Run) -> Line:
     return ((run.progress, "bad" if run.failed else "good" if run.over else "accent"),)
 
 
+def _notes(run: Run, width: int) -> list[Line]:
+    notes = (*run.failures, *run.notes)
+    left_out = run.told - len(notes)
+    lines: list[Line] = [((f"  … {left_out:,} earlier lines are not kept", "dim"),)] * bool(left_out)
+    for note in notes:
+        head = (SIGNS[note.ok], (note.target and f"{note.target}  ", "dim" if note.ok is None else "bold"))
+        lines += hanging(head, note.text, note.roles, width)
+    return lines
+
+
 class ActivityPane(TextPane):
     """Shows the latest action; earlier ones are above it."""
 
     def __init__(self, desk: Desk) -> None:
         super().__init__(desk, "Results")
         self._following = True
-        self._wrapped: dict[tuple[Note, int], list[Line]] = {}
+        self._wrapped: dict[tuple[Run, int, int], list[Line]] = {}
 
     def placed(self) -> None:
         self._following = True
 
-    def _lines_of(self, run: Run, width: int, before: dict[tuple[Note, int], list[Line]]) -> list[Line]:
-        lines: list[Line] = [
-            ((f"{words.moment(run.started)} ", "dim"), (f"{run.title}  ", "bold"), *_progress(run))
-        ]
-        for note in (*run.failures, *run.notes):
-            head = (
-                SIGNS[note.ok],
-                (note.target and f"{note.target}  ", "bold" if note.ok is not None else "dim"),
-            )
-            wrapped = before.get((note, width)) or hanging(head, note.text, note.roles, width)
-            lines += self._wrapped.setdefault((note, width), wrapped)
-        return lines
-
     def text(self, width: int) -> list[Line]:
-        before, self._wrapped = self._wrapped, {}
         if self._following:
             self.top = FAR
-        return [line for run in self.desk.activity.runs for line in self._lines_of(run, width, before)]
+        before, self._wrapped = self._wrapped, {}
+        lines: list[Line] = []
+        for run in self.desk.activity.runs:
+            key = (run, run.told, width)
+            self._wrapped[key] = before.get(key) or _notes(run, width)
+            lines.append(
+                ((f"{words.moment(run.started)} ", "dim"), (f"{run.title}  ", "bold"), *_progress(run))
+            )
+            lines += self._wrapped[key]
+        return lines
 
     def wanted_height(self) -> int:
         runs = self.desk.activity.runs

@@ -117,7 +117,7 @@ def _loads(summary: Summary, detail: int) -> tuple[Line, Line]:
     width = (0, 5, 8, 12)[detail]
 
     def load(name: str, fraction: float | None, roles: str, amounts: str) -> Line:
-        number = (f"{words.percent(fraction):>4}", roles)
+        number = (f" {words.percent(fraction):>3}", roles)
         return (
             (f"{name}{' ' * bool(width)}", "bold"),
             *bar(fraction or 0, width, roles),

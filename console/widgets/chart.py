@@ -84,14 +84,18 @@ def draw_chart(chart: Chart, width: int, height: int) -> list[Line]:
         row = row_of(chart.limit)
         labels[row] = (words.quantity(chart.limit, chart.unit), "warn")
         word = f"╌{chart.limit_word}"
-        room = "".join(text for text, _ in grid[row]).find(" " * len(word))
+        room = "".join(text for text, _ in grid[row]).replace("⣿", " ").find(" " * len(word))
         if room >= 0:
             _write(grid[row], room, word, "warn")
         _write(grid[row], 0, "╌" * columns, "warn")
+    axis = _time_axis(chart, columns)
     for start, end in chart.pauses:
         left = max(0, column_of(start))
         right = min(columns, columns if end is None else column_of(end) + 1)
         _shade(grid, left, right)
+        for x in range(left, right):
+            if axis[x][0] == "─":
+                axis[x] = ("═", "paused")
     if chart.moment is not None and 0 <= column_of(chart.moment) <= columns:
         for cells in grid:
             cells[min(columns - 1, column_of(chart.moment))] = ("┃", "accent")
@@ -100,7 +104,7 @@ def draw_chart(chart: Chart, width: int, height: int) -> list[Line]:
         label, roles = labels.get(row, ("", "dim"))
         edge = ("┤" if label else "│", "faint")
         lines.append(((label.rjust(AXIS_WIDTH - 1)[: AXIS_WIDTH - 1], roles), edge, *merged(cells)))
-    return [*lines, ((" " * (AXIS_WIDTH - 1) + "└", "faint"), *_time_axis(chart, columns))][:height]
+    return [*lines, ((" " * (AXIS_WIDTH - 1) + "└", "faint"), *merged(axis))][:height]
 
 
 def _plot(curves: list[list[float | None]], roles: list[str], columns: int, rows: int) -> list[list[Span]]:
@@ -126,6 +130,8 @@ def _plot(curves: list[list[float | None]], roles: list[str], columns: int, rows
             marker = plotext.marker("braille", pixel=plotext.pixel(foreground=_FIRST_INK + number))
             signal = figure.signal(list(points), list(points.values()), marker=marker)
             signal.lines()
+            if len(curves) == 1:
+                signal.fillx()
             for index, x in enumerate(points):
                 if index and x - 1 not in points:
                     signal.line(index, False)
@@ -140,9 +146,9 @@ def _plot(curves: list[list[float | None]], roles: list[str], columns: int, rows
 
 
 def _write(cells: list[Span], start: int, text: str, roles: str) -> None:
-    """Only into blank cells, so that nothing hides a curve."""
+    """Only into cells that are empty or full, so that nothing hides the edge of a curve."""
     for x, character in enumerate(text[: max(0, len(cells) - start)], start):
-        if cells[x][0] == " ":
+        if cells[x][0] in " ⣿":
             cells[x] = (character, roles)
 
 
@@ -152,12 +158,10 @@ def _shade(grid: list[list[Span]], left: int, right: int) -> None:
     label = "suspended" if right - left >= 11 else "‖"
     _write(grid[len(grid) // 2], (left + right - len(label)) // 2, label, "paused")
     for cells in grid:
-        _write(cells, left, "┆", "paused")
-        _write(cells, right - 1, "┆", "paused")
         cells[left:right] = [(text, f"{roles} shade") for text, roles in cells[left:right]]
 
 
-def _time_axis(chart: Chart, columns: int) -> Line:
+def _time_axis(chart: Chart, columns: int) -> list[Span]:
     least = chart.span / columns * 13
     gap = next((gap for gap in _TICKS if gap >= least), math.ceil(least / _DAY) * _DAY)
     zone = time.localtime(chart.start).tm_gmtoff
@@ -168,4 +172,4 @@ def _time_axis(chart: Chart, columns: int) -> Line:
         x = int((tick - zone - chart.start) / chart.span * columns)
         if x + len(label) < columns:
             cells[x : x + len(label) + 1] = [("┬", "faint"), *((character, "dim") for character in label)]
-    return merged(cells)
+    return cells

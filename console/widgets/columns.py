@@ -8,7 +8,9 @@ from console import words
 from console.spans import Line, bar
 
 Row = TypeVar("Row")
-GAP = 1
+ROOMY = 110  # from this width on, columns are two cells apart
+EXTRA = 8  # from this rank on, a column waits until the others' text is whole, or READABLE
+READABLE = 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,22 +27,30 @@ class Column(Generic[Row]):
     largest_first: bool = False
 
 
+def gap_at(width: int) -> int:
+    return 2 if width >= ROOMY else 1
+
+
 def share_width(
     columns: Sequence[Column[Row]], width: int, widest: Mapping[Column[Row], int]
 ) -> dict[Column[Row], int]:
     """The columns that fit, in order, with their widths. `widest` is the longest text seen in each."""
-    wanted = {c: min(c.most, max(widest.get(c, 0), len(c.title) + 2)) if c.most else c.width for c in columns}
+    wanted = {c: min(c.most, max(widest.get(c, 0), len(c.title) + 1)) if c.most else c.width for c in columns}
     given: dict[Column[Row], int] = {}
-    spare = width + GAP
-    for column in sorted(columns, key=lambda column: column.rank):
-        need = min(column.width, wanted[column] - (column.most > 0))
-        if need + GAP <= spare or not column.rank:
-            given[column] = need
-            spare -= need + GAP
-    for column in given:
-        extra = max(0, min(spare, wanted[column] - given[column]))
-        given[column] += extra
-        spare -= extra
+    gap = gap_at(width)
+    spare = width + gap
+    ranked = sorted(columns, key=lambda column: column.rank)
+    usual, extras = [c for c in ranked if c.rank < EXTRA], [c for c in ranked if c.rank >= EXTRA]
+    for tier, longest in ((usual, READABLE), (extras, width)):
+        for column in tier:
+            need = min(column.width, wanted[column])
+            if need + gap <= spare or not column.rank:
+                given[column] = need
+                spare -= need + gap
+        for column in given:
+            growth = max(0, min(spare, min(longest, wanted[column]) - given[column]))
+            given[column] += growth
+            spare -= growth
     return {column: given[column] for column in columns if column in given}
 
 

@@ -23,6 +23,7 @@ def key_hints(*pairs: tuple[str, str]) -> Line:
 class Dialog(Generic[Answer]):
     close: Callable[[Answer | None], None]  # set when it is shown
     editor: Editor | None = None
+    greys_panes = False
 
     def region(self, screen: Size) -> Region:
         raise NotImplementedError
@@ -84,6 +85,7 @@ class Prompt(Dialog[str]):
 class Box(Dialog[Answer]):
     """A framed dialog: fixed lines, then rows that scroll."""
 
+    greys_panes = True
     roles = "accent"
     widest = 76
 

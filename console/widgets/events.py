@@ -26,9 +26,9 @@ def _subject(event: Event, _: int) -> Line:
 
 COLUMNS: tuple[Column[Event], ...] = (
     Column("TIME", lambda event, _: plain(words.moment(event.time), "dim"), 13, 2, most=13),
-    Column("EVENT", lambda e, _: plain(e.type, "bad" if _BAD.search(e.type) else "accent"), 32, 3, most=32),
+    Column("EVENT", lambda e, _: plain(e.type, "bad" if _BAD.search(e.type) else "accent"), 32, 8, most=32),
     Column("ABOUT", _subject, 10, 1, most=20),
-    Column("BY", lambda event, _: plain(event.actor, "dim"), 8, 4, most=16),
+    Column("BY", lambda event, _: plain(event.actor, "dim"), 8, 9, most=16),
     Column("MESSAGE", lambda event, _: plain(event.message), 24, 0, most=400),
 )
 COLUMNS_OF_ONE = tuple(column for column in COLUMNS if column.title != "ABOUT")

@@ -79,9 +79,13 @@ class GraphsPane(Pane):
         self.end = moment + self.span / 4
         self._ask()
 
-    def _latest(self) -> float:
-        ended = self._detail.row.ended if isinstance(self._detail, JobDetail) else None
-        return ended or time.time()
+    def _job(self) -> JobDetail | None:
+        """The details of the job that is graphed, once they have come."""
+        detail = self._detail
+        return detail if isinstance(detail, JobDetail) and self._graphed == ("job", detail.row.id) else None
+
+    def _ended(self) -> float | None:
+        return detail.row.ended if (detail := self._job()) else None
 
     def _zoom(self, step: int) -> None:
         spans = self.spans()
@@ -97,7 +101,7 @@ class GraphsPane(Pane):
         self._pan(0)
 
     def _pan(self, step: int) -> None:
-        latest = self._latest()
+        latest = self._ended() or time.time()
         oldest = time.time() - self.spans()[-1]
         end = max(min(self.end or latest, latest) + step * self.span / 2, oldest + self.span)
         self.end = None if end >= latest else end
@@ -179,8 +183,8 @@ class GraphsPane(Pane):
         self._schedule()
 
     def _receive_detail(self, detail: JobDetail | NodeDetail) -> None:
-        before, self._detail = self._marks(), detail
-        if self._marks() != before:
+        before, self._detail = (self._marks(), self._ended()), detail
+        if (self._marks(), self._ended()) != before:
             self._schedule()
 
     def _refused(self, error: CorralError) -> None:
@@ -192,7 +196,7 @@ class GraphsPane(Pane):
         detail = self._detail
         if isinstance(detail, NodeDetail) and self._graphed == ("node", detail.row.name):
             return {"cpu": detail.row.cpus, "mem": detail.row.mem_total}, ()
-        if isinstance(detail, JobDetail) and self._graphed == ("job", detail.row.id):
+        if detail := self._job():
             job, nodes = detail.row, max(1, len(detail.row.nodes))
             shown = 1 if self.per_node else nodes
             return {
@@ -245,7 +249,7 @@ class GraphsPane(Pane):
             values = finite(lines[0].values)
             now = finite(lines[0].values[-3:])
             unit = " cores" * (metric.unit == "cores")
-            if now and self.end is None:
+            if now and self.end is None and self._ended() is None:
                 heading.append(((words.quantity(now[-1], metric.unit) + unit, "bold"),))
             heading.append(((f"peak {words.quantity(max(values, default=None), metric.unit)}", "dim"),))
         else:
@@ -267,17 +271,18 @@ class GraphsPane(Pane):
             return centred(["Select a job or a node to see its graphs."], self.inner)
         if self.problem or not self._graphs or self._pending:
             return centred([self.problem or "Loading…"], self.inner)
-        if isinstance(self._detail, JobDetail) and self._detail.row.started is None:
+        if (detail := self._job()) and detail.row.started is None:
             return centred(["Its graphs begin when it starts."], self.inner)
         return centred(["No samples in this span.", self.desk.hint("zoom-out", "zooms out")], self.inner)
 
     def caption(self) -> Line:
         if self._graphed is None:
             return ()
-        detail = self._detail
-        named = isinstance(detail, JobDetail) and self._graphed == ("job", detail.row.id)
-        name = f" {detail.row.name}" if named and isinstance(detail, JobDetail) else ""
-        return ((" ".join(self._graphed) + name, ""), ("  per node" * self.per_node * named, "accent"))
+        name = f" {detail.row.name}" if (detail := self._job()) else ""
+        return (
+            (" ".join(self._graphed) + name, ""),
+            ("  per node" * (self.per_node and bool(name)), "accent"),
+        )
 
     def position(self) -> Line:
         if self._graphed is None:

@@ -30,7 +30,7 @@ class Help(Box[None]):
                     keys = self._desk.keymap.shown(action.id, 2)
                     text = action.description + " (asks first)" * action.danger
                     lines.append(
-                        apart(((f"  {keys:<16}", "accent"), (text, "")), ((action.id, "dim"),), width)
+                        apart(((f"  {keys:<16}", "accent"), (text, "")), ((f" {action.id}", "dim"),), width)
                     )
                 lines.append(())
         signs = {

@@ -74,7 +74,7 @@ class JobFacts(TextPane):
         used = words.efficiency(detail.efficiency)
         exit_status = job.exit_status is not None and f"status {words.exit_status(job.exit_status)}"
         return [
-            *fact("Why", job.reason, width, "bad bold" if job.state is JobState.ERROR else "bold"),
+            *fact("Why", words.reason(job), width, "bad bold" if job.state is JobState.ERROR else "bold"),
             *fact(
                 "Exit",
                 listed(exit_status, job.resubmitted_as and f"runs again as job {job.resubmitted_as}"),

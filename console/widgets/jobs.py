@@ -33,12 +33,15 @@ SOON_SECONDS = 300
 
 
 def job_state(job: JobRow) -> Line:
+    if job.state is JobState.TERMINATED and job.exit_status:
+        return ((f"! {words.job_state(job)}", "warn"),)
     return ((f"{words.JOB_SIGNS[job.state]} {words.job_state(job)}", STATE_ROLES[job.state]),)
 
 
 def job_note(job: JobRow) -> Line:
     flags = ((words.flags(job), "bad" if "at-limit" in job.flags else "warn"),)
-    reason = ((job.reason, "bad" if job.state is JobState.ERROR else "dim"),)
+    roles = "bad" if job.state is JobState.ERROR else "warn" if job.exit_status else "dim"
+    reason = ((words.reason(job), roles),)
     return joined(part for part in (flags, ((job.forecast or "", "warn"),), reason) if part[0][0])
 
 
@@ -70,7 +73,7 @@ COLUMNS: tuple[Column[JobRow], ...] = (
     Column("USER", lambda job, _: plain(job.user), 8, 2, "user", most=16),
     Column("QUEUE", lambda job, _: plain(job.queue, "dim"), 9, 9, "queue", most=16),
     Column("STATE", lambda job, _: job_state(job), 12, 0, "state", most=28),
-    Column("NODES", lambda job, _: plain(words.node_set(job.nodes)), 11, 4, "nodes", most=28),
+    Column("NODES", lambda job, _: plain(words.node_set(job.nodes)), 12, 4, "nodes", most=28),
     Column("CPU", _cpu, 8, 0, "cpu", number=True, largest_first=True),
     Column("", _cpu_trend, 10, 6),
     Column("MEM", _mem, 8, 0, "mem", number=True, largest_first=True),
@@ -85,10 +88,10 @@ COLUMNS: tuple[Column[JobRow], ...] = (
     ),
     number_column("LIMIT", "mem_limit", words.size, 8, 11),
     number_column("PEAK", "mem_peak", words.size, 8, 12),
-    number_column("TIME", "run_seconds", words.duration, 7, 7),
+    number_column("TIME", "run_seconds", words.duration, 6, 7),
     Column("LEFT", _time_left, 6, 5, "time_left", number=True),
     number_column("SUBMITTED", "submitted", words.moment, 12, 13),
-    Column("NOTE", lambda job, _: ((" ", ""), *job_note(job)), 11, 3, "reason", most=200, largest_first=True),
+    Column("NOTE", lambda job, _: job_note(job), 11, 3, "reason", most=200, largest_first=True),
 )
 
 
@@ -126,9 +129,13 @@ class JobsTable(WindowTable[JobRow]):
     def toggle_finished(self) -> None:
         self.finished = not self.finished
         self.sort_by(self.sort, self.finished if self.sort == "key" else self.descending)
+        self.desk.navigator.rearrange()
 
     def handlers(self) -> Handlers:
         handlers = super().handlers() | {"finished": self.toggle_finished}
+        session = self.desk.link.session
+        if self.selected and self.selected.user != session.user and not session.admin and not self.marks:
+            return handlers
         if self.selected is not None:
             handlers["job-output"] = partial(self.desk.navigator.open_job, self.selected.id, output=True)
         if self.selected is not None or self.total or self.marks:

@@ -4,15 +4,16 @@ import re
 from bisect import bisect_right
 
 LONGEST_LINE = 4096
+_ERASE = re.compile(r"\x1b\[[02]?K")
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]?|[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)?|[ -/]*[0-~]?)|\x07")
 
 
 def shown_text(raw: bytes) -> str:
     """Without escape codes, and with each carriage return writing over the line, as on a terminal."""
     line = ""
-    for part in _ESCAPES.sub("", raw.decode(errors="replace")).split("\r"):
-        part = part[:LONGEST_LINE].expandtabs()
-        line = part + line[len(part) :]
+    for written in raw.decode(errors="replace").split("\r"):
+        part = _ESCAPES.sub("", written)[:LONGEST_LINE].expandtabs()
+        line = part if _ERASE.search(written) else part + line[len(part) :]
     return line
 
 

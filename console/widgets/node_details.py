@@ -9,7 +9,7 @@ from backend.model.units import count_of, format_cpu_list
 from console import words
 from console.desk import Desk
 from console.operations.nodes import heal_note
-from console.spans import Line, Span, fit, hanging, joined, level
+from console.spans import Line, Span, clean, fit, hanging, joined, length, level
 from console.theme import heat, series
 from console.widgets.columns import gauge
 from console.widgets.job_details import fact, listed
@@ -75,6 +75,7 @@ class CoreMap(TextPane):
 
     def __init__(self, desk: Desk) -> None:
         super().__init__(desk, "Cores")
+        self._wordy = True
         self.detail: NodeDetail | None = None
 
     def nothing(self) -> list[str]:
@@ -90,33 +91,39 @@ class CoreMap(TextPane):
         inks = {
             job.id: series(index) for index, job in enumerate(sorted(detail.jobs, key=lambda job: job.key))
         }
-        cores = [core for domain in domains.values() for core in domain.values()]
-        numbers = max((len(self._numbers(core)) for core in cores), default=1)
-        threads = max(map(len, cores), default=1)
-        holder = min(14, max((len(self._holder(detail, core, inks)[0]) for core in cores), default=1))
-        size = numbers + threads + holder + 4
-        across = max(1, (width + 2) // size)
-        lines: list[Line] = []
-        for (socket, numa), domain in sorted(domains.items()):
-            memory = detail.hardware.numa_memory.get(numa)
-            about = listed(count_of(len(domain), "core"), memory and words.size(memory))
-            lines.append(((f"Socket {socket} · NUMA {numa}", "bold"), (f"  {about}", "dim")))
-            tiles = [
-                (
-                    (self._numbers(core).rjust(numbers) + " ", "dim"),
-                    *fit(tuple(self._load(detail, cpu) for cpu in core), threads + 1),
-                    *fit((self._holder(detail, core, inks),), holder),
-                )
-                for core in domain.values()
-            ]
-            lines += [
-                joined(tiles[start : start + across], ("  ", "")) for start in range(0, len(tiles), across)
-            ]
+        for wordy in (True, False):
+            tiles = {
+                place: [self._tile(detail, core, inks, wordy) for core in cores.values()]
+                for place, cores in sorted(domains.items())
+            }
+            everything = [tile for group in tiles.values() for tile in group]
+            sizes = [max(map(length, parts)) for parts in zip(*everything, strict=True)]
+            across = max(1, (width + 2) // (sum(sizes) + len(sizes) + 1))
+            lines: list[Line] = []
+            for (socket, numa), group in tiles.items():
+                memory = detail.hardware.numa_memory.get(numa)
+                about = listed(count_of(len(group), "core"), memory and words.size(memory))
+                lines.append(((f"Socket {socket} · NUMA {numa}", "bold"), (f"  {about}", "dim")))
+                even = [joined(map(fit, tile, sizes), (" ", "")) for tile in group]
+                lines += [joined(even[at : at + across], ("  ", "")) for at in range(0, len(even), across)]
+            if len(lines) <= self.inner.height:
+                break
+        self._wordy = wordy
         return lines
 
-    @staticmethod
-    def _numbers(core: list[Cpu]) -> str:
-        return format_cpu_list(cpu.cpu for cpu in core)
+    def _tile(self, detail: NodeDetail, core: list[Cpu], inks: dict[str, str], wordy: bool) -> list[Line]:
+        numbers = format_cpu_list(cpu.cpu for cpu in core)
+        holder, roles = self._holder(detail, core, inks)
+        if not wordy:
+            return [
+                ((numbers, "dim"),),
+                tuple(self._load(detail, cpu) for cpu in core),
+                ((holder[:14], roles),),
+            ]
+        loads = [detail.loads[cpu.cpu] for cpu in core if cpu.cpu in detail.loads]
+        busy = sum(loads) / len(loads) if loads else None
+        name = next((f"job {job.id} {clean(job.name)}" for job in detail.jobs if job.id == holder), holder)
+        return [((f"CPU {numbers}", "dim"),), gauge(busy, 11, heat(busy or 0), False), ((name[:22], roles),)]
 
     @staticmethod
     def _load(detail: NodeDetail, cpu: Cpu) -> Span:
@@ -132,7 +139,7 @@ class CoreMap(TextPane):
         return ("out", "bad") if out else ("free", "dim")
 
     def footnote(self) -> Line:
-        return (("CPUs, load of each, job", "dim"),)
+        return () if self._wordy else (("each core: its CPUs, their load, its job", "dim"),)
 
 
 class ChecksPane(TextPane):

@@ -20,6 +20,8 @@ from console.widgets.pane import Scroller, centred, scroll_thumb
 from console.widgets.sources import ListTable
 
 MODES = ("state", "CPU", "memory")
+MOST_NAMED = 200  # with more, names would drown the pattern
+WIDEST_BLOCK = 6
 
 
 def _fraction(percent: int | None) -> float | None:
@@ -60,15 +62,8 @@ class MapPane(Scroller):
         """The width of a node, how many are in a row, and the width of the rows' labels."""
         (width, height), count = self.inner, len(self._cells or ())
         label = self._longest_name + 1
-        for size, margin in (
-            (label + 9, 0),
-            (label + 3, 0),
-            (4, label),
-            (3, label),
-            (2, label),
-            (1, label),
-            (1, 0),
-        ):
+        named = [(max(label + extra, WIDEST_BLOCK + 1), 0) for extra in (9, 3)] * (count <= MOST_NAMED)
+        for size, margin in (*named, *((size, label) for size in range(WIDEST_BLOCK, 0, -1)), (1, 0)):
             across = max(1, (width - margin) // size)
             if margin and across > 10:
                 across -= across % 10
@@ -87,11 +82,11 @@ class MapPane(Scroller):
             sign = "■"
         else:
             roles += " bold"
-        if size <= 4:
+        if size <= WIDEST_BLOCK:
             block = sign * max(1, size - 1) if in_service else sign.center(max(1, size - 1))
             look = "text reverse" if chosen else roles if in_service else f"{roles} reverse"
             return [("◆" * len(block) if chosen and in_service else block, look), (" " * (size > 1), roles)]
-        amount = f"{words.percent(load):>5} " * (size > self._longest_name + 4) if measured else ""
+        amount = f"{words.percent(load):>5} " * (size >= self._longest_name + 10) if measured else ""
         name = f" {cell.name:<{self._longest_name}}{amount}".ljust(size - 2)
         cursor = (" cursor" if self.active else " resting") * chosen
         return [(sign, roles + cursor), (name, ("" if in_service else roles) + cursor), (" ", "")]

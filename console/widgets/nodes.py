@@ -63,12 +63,12 @@ COLUMNS: tuple[Column[NodeRow], ...] = (
     Column("TAKEN", _taken, 7, 5, "cpus_taken", number=True, largest_first=True),
     Column("CPU", _cpu, 11, 2, "cpu", largest_first=True),
     Column("MEM", _mem, 11, 1, "mem", largest_first=True),
-    Column("USED", lambda node, _: plain(words.size(node.mem)), 8, 6, number=True),
-    number_column("TOTAL", "mem_total", words.size, 8, 7),
+    Column("USED", lambda node, _: plain(words.size(node.mem)), 8, 8, number=True),
+    number_column("TOTAL", "mem_total", words.size, 8, 8),
     Column(
-        "CONTAINMENT", lambda node, _: plain(node.containment or words.UNKNOWN, "dim"), 12, 9, "containment"
+        "CONTAINMENT", lambda node, _: plain(node.containment or words.UNKNOWN, "dim"), 12, 10, "containment"
     ),
-    number_column("SINCE", "since", words.moment, 12, 8),
+    number_column("SINCE", "since", words.moment, 12, 9),
     Column("REASON", lambda node, _: node_note(node), 24, 3, "reason", most=200, largest_first=True),
 )
 
@@ -114,7 +114,7 @@ QUEUE_COLUMNS: tuple[Column[QueueRow], ...] = (
     number_column("PRIORITY", "priority", str, 9, 3),
     number_column("RUNNING", "running", "{:,}".format, 8, 1),
     number_column("WAITING", "waiting", "{:,}".format, 8, 1),
-    Column(" REASON", lambda queue, _: plain(f" {queue.reason}", "warn"), 16, 2, most=200),
+    Column("REASON", lambda queue, _: plain(queue.reason, "warn"), 16, 2, most=200),
 )
 
 

@@ -87,14 +87,18 @@ class Pane(Canvas):
         self.redraw()
 
     def palette(self) -> Palette:
-        return self.desk.grey_palette if self.desk.link.trouble else self.desk.palette
+        behind_dialog = self.desk.dialogs and self.desk.dialogs[0].greys_panes
+        return self.desk.grey_palette if self.desk.link.trouble or behind_dialog else self.desk.palette
 
     def draw(self) -> list[Line]:
         width = self.inner.width
         roles = "accent" if self.active else "faint"
         body = self.body()
         top = self.buttons(2, 0, map(self._tab, self.peers or [self]))
-        top += padded(self.caption(), width - length(top))
+        if len(self.peers) < 2 or self.peers[-1] is self:
+            top += padded(self.caption(), width - length(top))
+        elif caption := padded(self.caption(), width - length(top)):
+            top = apart(top, caption, width, ("─", roles))
         position = padded(self.position(), width)
         bottom = apart(padded(self.footnote(), width - length(position)), position, width, ("─", roles))
         return framed(top, body, bottom, self.area, roles, self.thumb())

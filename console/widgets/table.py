@@ -8,8 +8,8 @@ from typing import ClassVar, Generic
 from console.actions import Handlers
 from console.desk import Desk
 from console.operations.targets import Selection, Target
-from console.spans import Line, Span, fit, length, tinted
-from console.widgets.columns import GAP, Column, Row, share_width
+from console.spans import Line, Span, clip, fit, length, tinted
+from console.widgets.columns import Column, Row, gap_at, share_width
 from console.widgets.dialogs import Choice, Picker, Prompt
 from console.widgets.pane import Scroller, centred, scroll_thumb
 
@@ -42,6 +42,7 @@ class Table(Scroller, Generic[Row]):
         self._outdated = False  # the rows at hand answer an earlier filter or order
         self._widest: dict[Column[Row], int] = {}
         self._widths: dict[Column[Row], int] = {}
+        self._drawn_width = 0
         self._drawn: dict[Hashable, tuple[Row, Line]] = {}
 
     def identity(self, row: Row) -> Hashable:
@@ -76,8 +77,10 @@ class Table(Scroller, Generic[Row]):
         return next((index for index, row in enumerate(rows) if self.identity(row) == wanted), None)
 
     def show(self, rows: Sequence[Row], first: int, total: int) -> None:
-        self.rows, self.first, self.total, self._outdated = rows, first, total, False
         index = self.find_selected(rows)
+        if self._outdated and index is None:
+            self.selected = None
+        self.rows, self.first, self.total, self._outdated = rows, first, total, False
         if index is not None:
             if self.top:  # the rows stay still on the screen while others come and go above them
                 self.top += first + index - self.cursor
@@ -106,16 +109,18 @@ class Table(Scroller, Generic[Row]):
             self.top += rows
         self.go_to(self.cursor + rows - (self.lost_at is not None and rows == 1))
 
-    def start_over(self) -> None:
+    def start_over(self, keep_cursor: bool = False) -> None:
+        if not (keep_cursor and self._chosen and self.lost_at is None):
+            self.selected, self._chosen = None, False
         self.cursor = self.top = 0
-        self.selected = self.lost_at = self.problem = None
-        self._chosen, self._outdated = False, True
+        self.lost_at = self.problem = None
+        self._outdated = True
         self.requery()
 
     def set_filter(self, text: str) -> None:
         if text.strip() != self.filter:
             self.filter = text.strip()
-            self.start_over()
+            self.start_over(keep_cursor=not self.filter)
 
     def sort_by(self, field: str | None, descending: bool) -> None:
         self.sort, self.descending = field, descending
@@ -143,7 +148,9 @@ class Table(Scroller, Generic[Row]):
         self._chosen = True
         if self.marks:
             return Selection(list(self.marks.values()), self.unmark_all)
-        if self.selected is None:
+        if self._outdated:
+            self.desk.say("Nothing was done: the list is still loading.", "warn")
+        elif self.selected is None:
             self.desk.say(f"No {self.noun} is selected.", "warn")
         elif self.lost_at is not None:
             self.desk.say(f"Nothing was done: {self._departure(self.selected)}.", "warn")
@@ -200,6 +207,7 @@ class Table(Scroller, Generic[Row]):
     def pointed(self, x: int, y: int, double: bool) -> None:
         if y and self.top + y - 1 < (self.total or 0):
             self.go_to(self.top + y - 1)
+            self.desk.navigator.offer_again()
             if double:
                 self.desk.navigator.perform("open")
 
@@ -227,11 +235,15 @@ class Table(Scroller, Generic[Row]):
         """Columns only widen, so that the table does not jitter as values change."""
         for column in self.columns:
             if column.most and self._widest.get(column, 0) < column.most:
-                lengths = [length(column.cell(row, column.most)) + 1 for row in new_rows]
+                lengths = [length(clip(column.cell(row, column.most), column.most)) for row in new_rows]
                 self._widest[column] = max([self._widest.get(column, 0), *lengths])
         widths = share_width(self.columns, self.inner.width - self.markable, self._widest)
-        if widths != self._widths:
-            self._widths, self._drawn = widths, {}
+        if (widths, self.inner.width) != (self._widths, self._drawn_width):
+            self._widths, self._drawn_width, self._drawn = widths, self.inner.width, {}
+
+    @property
+    def _gap(self) -> Span:
+        return " " * gap_at(self.inner.width - self.markable), ""
 
     def _heading(self) -> Line:
         parts = []
@@ -239,9 +251,7 @@ class Table(Scroller, Generic[Row]):
             sorted_by = column.sort is not None and column.sort == self.sort
             title = column.title + ("↓" if self.descending else "↑") * sorted_by
             cell = fit(((title, "accent bold" if sorted_by else "dim bold"),), width, column.number)
-            parts.append(
-                ((*cell, (" " * GAP, "")), partial(self._sort_by_column, column) if column.sort else None)
-            )
+            parts.append(((*cell, self._gap), partial(self._sort_by_column, column) if column.sort else None))
         line = self.buttons(2, 1, [(((" " * self.markable, ""),), None), *parts])
         return line[:-1]
 
@@ -252,7 +262,7 @@ class Table(Scroller, Generic[Row]):
         else:
             spans: list[Span] = []
             for column, width in self._widths.items():
-                spans += (*fit(column.cell(row, width), width, column.number), (" " * GAP, ""))
+                spans += (*fit(column.cell(row, width), width, column.number), self._gap)
             line = fit(tuple(spans[:-1]), self.inner.width - self.markable)
         self._drawn[key] = (row, line)
         if self.markable:
