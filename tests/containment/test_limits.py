@@ -184,6 +184,14 @@ def test_at_its_walltime_a_job_gets_sigterm_then_sigkill(node, reaction, grace, 
     assert re.search(r"job killed: walltime of 0.2s reached on n1 \(ran .*saving", job.text(), re.DOTALL)
 
 
+def test_a_job_in_its_grace_is_not_suspended(node):
+    job = node.run("trap 'echo saving' TERM; echo; while :; do sleep 0.02; done", time=600)
+    job.lines(1)
+    job.set(time=0.01)
+    wait_until(lambda: "saving" in job.text())
+    assert refusal(job.call, "freeze").event == "JOB_ENDING"
+
+
 def test_the_clock_stops_while_a_job_is_frozen(node):
     job = node.run(["sleep", "600"], time=600)
     began = time.monotonic()

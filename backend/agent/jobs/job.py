@@ -102,9 +102,10 @@ class Job:
             limiter.run(not record.frozen)
 
     def require_live(self) -> None:
-        if self.is_doomed() or not self.record.prepared:
-            state = "ending" if self.is_doomed() else "still being prepared"
-            raise Refusal(f"job {self.id} is {state} on {self.host.node}")
+        if self.is_doomed():
+            raise Refusal(f"job {self.id} is ending on {self.host.node}", "JOB_ENDING")
+        if not self.record.prepared:
+            raise Refusal(f"job {self.id} is still being prepared on {self.host.node}")
 
     def is_doomed(self) -> bool:
         return self.ending is not None or self.record.verdict is not None
