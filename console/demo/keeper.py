@@ -24,7 +24,7 @@ _CONFIG = """\
 [cluster]
 nodes = {nodes}
 transport = "local"
-jobs_per_cpu = 2
+jobs_per_cpu = 3
 
 [[health.checks]]
 name = "scratch"

@@ -1,6 +1,6 @@
 """The demonstration's jobs: small real programs, each with its own shape on the graphs.
 
-Run as `python workloads.py NAME`. Together they use about a quarter of one core.
+Run as `python workloads.py NAME`. Together they use about a third of one core.
 """
 
 import math
@@ -35,7 +35,7 @@ def take(mebibytes: float) -> mmap.mmap:
 def steady() -> None:
     with take(96):
         for step in count(1):
-            work(0.08, 2)
+            work(0.07, 2)
             print(f"step {step:5}  residual {math.exp(-step / 60) * random.uniform(0.9, 1.1):.4e}")
 
 
@@ -57,7 +57,7 @@ def rank() -> None:
     phase = random.uniform(0, math.tau)
     with take(64):
         for step in count(1):
-            work(0.035 + 0.02 * math.sin(phase + step / 5), 1)
+            work(0.06 + 0.02 * math.sin(phase + step / 5), 1)
             if step % 5 == 0:
                 print(f"{os.environ.get('CORRAL_NODE', 'rank')}: exchanged halos at step {step}")
 
@@ -66,7 +66,7 @@ def leaky() -> None:
     cache = [take(120)]
     for batch in count(1):
         cache.append(take(0.5))
-        work(0.02, 1)
+        work(0.06, 1)
         if batch % 3 == 0:
             print(f"batch {batch}: loss {2.5 / math.log(batch + 2):.3f}, {len(cache)} batches cached")
 
