@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,7 +24,8 @@ log = logging.getLogger(__name__)
 
 HELLO_SECONDS = 120
 GRACE_SECONDS = 3.0  # for a killed agent to come back before anybody hears of it
-STEADY_SECONDS = 10.0
+CRASH_LOOP_SECONDS = 30.0
+STEADY_SECONDS = 2.0  # a link that lasted this long is tried again at once
 CLOCK_SECONDS = 60.0
 LASTING_PAUSE = 30.0
 
@@ -68,7 +70,7 @@ class Member:
         self._refuses_greeting = False  # so its agent is there, though not connected
         self._leaving = False
         self._grace: asyncio.TimerHandle | None = None
-        self._last_loss = -STEADY_SECONDS
+        self._hang_ups: deque[float] = deque(maxlen=3)
         self._last_complaint = -60.0
 
     def start(self) -> None:
@@ -227,10 +229,9 @@ class Member:
         self._wake.set()
         for inbox in self._inboxes.values():
             inbox.clear()
-        previous_loss, self._last_loss = self._last_loss, time.monotonic()
         if self._leaving:
             return
-        if was_connected and link.hung_up and self._last_loss - previous_loss > STEADY_SECONDS:
+        if was_connected and link.hung_up and not self._keeps_hanging_up():
             log.info("%s: %s; reconnecting", self.node, link.reason)
             self._settled.clear()
             self._grace = asyncio.get_running_loop().call_later(
@@ -238,6 +239,14 @@ class Member:
             )
         else:
             self._announce_loss(link.reason)
+
+    def _keeps_hanging_up(self) -> bool:
+        now = time.monotonic()
+        is_often = (
+            len(self._hang_ups) == self._hang_ups.maxlen and now - self._hang_ups[0] < CRASH_LOOP_SECONDS
+        )
+        self._hang_ups.append(now)
+        return is_often
 
     def _settle(self) -> None:
         self._settled.set()

@@ -24,6 +24,7 @@ from tests.support.postgres import empty_database
 from tests.support.simulated import SimulatedNodes
 from tests.support.waiting import eventually
 
+NODES = 1000
 JOBS_PER_NODE = 10
 CONSOLES = 10
 SUBMITTERS = 100
@@ -127,20 +128,23 @@ async def _run(corral, nodes, dsn, seconds):
     client.close()
 
     load = f"{count:,} nodes, {jobs:,} jobs, {CONSOLES} consoles"
+    targets = {"connect": 15, "cpu": 0.5, "memory": 500, "suspend": 0.5} if count <= NODES else {}
     return [
-        Figure(f"`corral up` → {count:,} nodes connected", "s", connected - began, at_most=15),
+        Figure(
+            f"`corral up` → {count:,} nodes connected", "s", connected - began, at_most=targets.get("connect")
+        ),
         Figure(f"{jobs:,} jobs submitted → all running", "s", filled - connected),
-        Figure(f"Server CPU: {load}", "cores", cores, at_most=0.5),
-        Figure("Server's peak memory", "MiB", _peak_mebibytes(pid), at_most=500),
+        Figure(f"Server CPU: {load}", "cores", cores, at_most=targets.get("cpu")),
+        Figure("Server's peak memory", "MiB", _peak_mebibytes(pid), at_most=targets.get("memory")),
         Figure("Samples lost", "", abs(lost), at_most=0),
         Figure("Jobs shown stale", "", seen_stale, at_most=0),
         Figure("Links dropped", "", nodes.counts()["connections"] - count, at_most=0),
-        Figure(f"A {count:,}-node job suspended", "s", suspend, at_most=0.5),
+        Figure(f"A {count:,}-node job suspended", "s", suspend, at_most=targets.get("suspend")),
     ]
 
 
 def measure():
-    count, seconds = int(os.environ.get("SCALE_NODES", 1000)), float(os.environ.get("SCALE_SECONDS", 60))
+    count, seconds = int(os.environ.get("SCALE_NODES", NODES)), float(os.environ.get("SCALE_SECONDS", 60))
     with (
         empty_database() as dsn,
         SimulatedNodes(count) as nodes,

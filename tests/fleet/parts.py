@@ -9,7 +9,7 @@ from backend.agent.package import Package
 PUPPET = """
 
 def add_parts(agent):
-    import threading
+    import threading, time
     from .runtime import Refusal
 
     serve_commands(agent)
@@ -37,7 +37,11 @@ def add_parts(agent):
             call.send("x" * 10000)
             seen["sent"] += 1
 
+    def step_clock(call, seconds):
+        time.time = lambda real=time.time: real() + seconds
+
     agent.on_hello("puppet", greet)
+    agent.handle("step_clock", step_clock)
     agent.handle("seen", lambda call: seen)
     agent.handle("refuse", refuse)
     agent.handle("crash", lambda call: 1 / 0)

@@ -137,3 +137,10 @@ async def test_an_agent_that_refuses_its_settings_can_still_be_stopped(fleet, tm
         await fleet.failure("a")
         assert await fleet.stop_agents() == {}
     assert not list(tmp_path.rglob("agent.lock"))
+
+
+async def test_a_step_of_the_nodes_clock_is_measured_at_once(fleet):
+    async with fleet.running():
+        await fleet.call("a", "step_clock", {"seconds": -3600})
+        await eventually(lambda: -3601 < fleet.clock_offset("a") < -3590)
+        assert not fleet.losses

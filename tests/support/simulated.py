@@ -121,7 +121,7 @@ class Node:
                 self.report([job], until=self.second + 1, last=True)
                 del self.unreported[job]
             return {"usage": USAGE, "tasks": [], "exit_status": None, "failures": []}
-        return {"unsent": [], "processes": [], "latest": {}}.get(op)
+        return {"recent": [], "processes": [], "latest": {}}.get(op)
 
 
 class Session(asyncssh.SSHServerSession):
