@@ -18,6 +18,7 @@ LABS = Path(__file__).parent.parent / "labs"
 
 
 class Lab:
+    kind: str
     script: str
     programs: tuple[str, ...]
     nodes: tuple[str, ...]
@@ -77,6 +78,7 @@ class Lab:
 
 
 class SlurmLab(Lab):
+    kind = "slurm"
     script = "slurm-lab.sh"
     programs = ("slurmctld", "slurmd", "sbatch", "munged")
     nodes = ("n1", "n2")
@@ -97,6 +99,7 @@ class SlurmLab(Lab):
 
 
 class OarLab(Lab):
+    kind = "oar"
     script = "oar-lab.sh"
     programs = ("oar-server", "oar-database", "oarsub")
     nodes = ("node1", "node2")
