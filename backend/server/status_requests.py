@@ -113,7 +113,13 @@ class StatusRequests:
             # NUL stands for the name, so that nodes with the same trouble share a line and a command.
             message = (fleet.error(node.name) or str(error)).replace(f"trust {node.name}", "trust \0")
             return node.name, [Finding(subject="", status="failed", message=message)]
-        warnings = [*fleet.warnings(node.name), *(hardware.lacks if hardware else ())]
+        warnings = fleet.warnings(node.name)
+        if hardware and hardware.lacks:
+            warnings += [f"cannot enforce {lack}" for lack in hardware.lacks]
+            if hardware.containment == "cgroup2" and hardware.agent_uid == 0:
+                warnings.append(
+                    'its cgroup lacks controllers: delegate one with cluster.cgroup ("/" without systemd)'
+                )
         if node.verdict:
             warnings.append(f"{node.state}: {node.reason}")
         summary = "the agent answers"
