@@ -32,6 +32,7 @@ lint: .venv/.developing  ## Check style, types and layers
 	$(BIN)/lint-imports
 
 bench: .venv/.developing  ## Measure corral beside its peers (as root)
+	@$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m tests.bench $(ARGS)
 
 screenshots: .venv/.developing  ## Remake screenshots/ from the running product

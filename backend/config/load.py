@@ -99,8 +99,6 @@ def _check(config: Config) -> None:
         raise BadKey("queues", "is empty; add a [[queues]] table, or remove the key")
     _check_names("queues", (queue.name for queue in config.queues))
     _check_names("sensors", (sensor.name for sensor in config.sensors))
-    _check_names("health.checks", (check.name for check in config.health.checks))
-    _check_names("healing.steps", (step.name for step in config.healing.steps))
     known = (nodes or {"local"}) if cluster.kind == "native" else None
     _check_subsets("queues", (queue.nodes for queue in config.queues), known)
     _check_subsets("devices", (device.nodes for device in config.devices), known)

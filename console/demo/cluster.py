@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -24,8 +23,9 @@ GREETING = f"A throwaway cluster with real jobs. Suspend one, or heal {BROKEN_NO
 MIB = 1 << 20
 HOUR = 3600
 
-_PYTHON = f"{shlex.quote(sys.executable)} -ISu workloads.py"
-_CORRAL = f"{shlex.quote(sys.executable)} -P -m console.cli"
+_INTERPRETER = Path(sys.executable)  # its folder leads the jobs' PATH, so that their commands read well
+_PYTHON = f"{_INTERPRETER.name} -ISu workloads.py"
+_CORRAL = f"{_INTERPRETER.name} -m console.cli"
 
 # name, shell command, what it asks for
 _JOBS = (
@@ -72,8 +72,11 @@ def _start_jobs(home: Home) -> None:
     folder = home.path / "work"
     folder.mkdir()
     shutil.copy(Path(__file__).with_name("workloads.py"), folder)
-    variables = os.environb | {b"CORRAL_HOME": bytes(home.path)}
-    environment = [name + b"=" + value for name, value in variables.items()]
+    variables = os.environ | {
+        "CORRAL_HOME": str(home.path),
+        "PATH": os.pathsep.join([str(_INTERPRETER.parent), *os.get_exec_path()]),
+    }
+    environment = [os.fsencode(f"{name}={value}") for name, value in variables.items()]
 
     with Client(home) as client:
 

@@ -12,7 +12,7 @@ from tests.support.corral import ROOT, Corral
 from tests.support.leftovers import is_running, processes_of
 from tests.support.sshd import SshNodes, needs_sshd
 from tests.support.users import ANA, BEN
-from tests.support.waiting import wait_until
+from tests.support.waiting import PATIENCE, wait_until
 
 
 def test_jobs_outlive_the_server_and_a_plain_up_finds_the_same_cluster(corral):
@@ -98,3 +98,14 @@ def test_an_ordinary_user_runs_a_server_of_their_own(installed):
         assert corral.cli("logs", id).stdout == f"{ANA}\n"
         assert "admin" in corral.cli("down", user=BEN, status=1).stderr
         corral.cli("doctor")
+
+
+def test_an_interactive_job_rides_out_a_restart(corral):
+    corral.up()
+    script = 'echo ready; read word; echo "got $word"; exit 4'
+    with corral.popen("run", "--interactive", "--", "sh", "-c", script, stdin=subprocess.PIPE) as session:
+        assert session.stdout.readline() == "ready\n"
+        corral.down()
+        corral.up()
+        out, error = session.communicate("more\n", PATIENCE)
+    assert (session.returncode, "got more" in out, "Reconnected" in error) == (4, True, True)

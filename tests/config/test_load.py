@@ -1,9 +1,11 @@
 import contextlib
 import tomllib
+from typing import get_args
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import fields
 
 from backend.config import load as loader
 from backend.config.choices import Choices
@@ -50,6 +52,7 @@ def file(tmp_path):
         ("[ssh]\nconfig = 'missing'", "ssh.config: there is no file"),
         ("[jobs]\nkill_grace = 30", "jobs.kill_grace: '30' has no unit: write 30s, 30m or 30h, in quotes"),
         ("[jobs]\nkill_grace = '1:30'", "ambiguous"),
+        ("[jobs]\nlaunch_timeout = '0s'", "must be longer than 0s"),
         ("[jobs]\ntemp_uids = [9, 5]", "write [5, 9]"),
         ("[jobs]\ntemp_uids = 5", "jobs.temp_uids: must be a list of 2"),
         ("[history]\nmax_size = '1K'", "history: max_size must be at least 1M"),
@@ -178,3 +181,20 @@ def test_typed_options_must_agree_with_the_file_and_remembered_ones_give_way(fil
         load(named, Choices(local_nodes=3))
     for choices in (Choices(local_nodes=3, remembered=True), Choices(attach="oar", remembered=True)):
         assert load(named, choices) == load(named)
+
+
+def sections(kind=Config, prefix=""):
+    for field in fields(kind):
+        inner = next(
+            (part for part in (field.type, *get_args(field.type)) if hasattr(part, "__struct_fields__")), None
+        )
+        if inner:
+            yield from sections(inner, f"{prefix}{field.name}.")
+        else:
+            yield prefix.removesuffix("."), field.encode_name
+
+
+def test_every_key_is_documented_under_its_section():
+    parts = (ROOT / "docs/configuration.md").read_text().split("\n## ")
+    pages = {part.partition("\n")[0].strip("[]"): part for part in parts}
+    assert [(section, key) for section, key in sections() if f"`{key}`" not in pages.get(section, "")] == []
