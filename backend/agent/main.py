@@ -12,6 +12,7 @@ import sys
 from contextlib import suppress
 
 from .bootstrap import ACCEPTED, LOCK, Failure, own_folder
+from .checks import Checks
 from .commands import serve_commands
 from .foreign import Foreign
 from .jobs.service import Jobs
@@ -28,8 +29,9 @@ def add_parts(agent: Agent) -> None:
     serve_commands(agent)
     Outputs(agent)
     sampler = Sampler(agent)
-    Foreign(agent, sampler)
-    Jobs(agent, sampler)
+    foreign = Foreign(agent, sampler)
+    jobs = Jobs(agent, sampler)
+    Checks(agent, [jobs.pids, foreign.pids], jobs.leftovers)
 
 
 def main() -> None:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = ["AgentRefusal", "AgentTimeout", "Fleet", "Report", "Unreachable"]
 
 CALL_SECONDS = 60.0
+RECONNECT_SECONDS = 15.0
 SHUTDOWN_SECONDS = 180.0
 
 
@@ -154,12 +155,16 @@ class Fleet:
         return Stream(lambda: self._reach(node), op, args, inputs, type)
 
     async def trust(self, nodes: Iterable[str], force: bool = False) -> AsyncIterator[HostKey]:
+        """Ends once the nodes have been tried again, so that the next command sees them connected."""
         if self.is_local:
             raise CorralError("these nodes run on this machine, without SSH, so they have no host keys")
+        trusted = []
         async for key in self._ssh.trust(nodes, force):
             if key.trusted:
                 self.retry_now([key.node])
+                trusted.append(key.node)
             yield key
+        await asyncio.gather(*(member.reconnect(RECONNECT_SECONDS) for member in self._chosen(trusted)))
 
     def retry_now(self, nodes: Iterable[str] | None = None) -> None:
         """Cuts short the pause before the next try to connect."""

@@ -79,6 +79,21 @@ class Member:
     def retry_now(self) -> None:
         self._wake.set()
 
+    async def reconnect(self, patience: float) -> None:
+        """Tries now, and returns once the listeners have heard the outcome."""
+        if self.connected or self._leaving or not self._task:
+            return
+        self._settled.clear()
+        self._wake.set()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._settled.wait()
+                    async with self._greeting:
+                        pass
+        finally:
+            self._settled.set()
+
     def stop(self) -> list[asyncio.Task[None]]:
         """Lets go of the node, whose agent stays. Returns the tasks that are ending."""
         self._leaving = True

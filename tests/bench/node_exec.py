@@ -29,7 +29,7 @@ def measure():
         everywhere, options = f"n[1-{NODES}]", f"-F {nodes.ssh_config}"
         environment = os.environ | {"PDSH_SSH_ARGS_APPEND": options}
         peers = {
-            "clush": f"clush -b -n -w '{everywhere}' -o '{options}' uname",
+            "clush": f"clush -b -q -n -w '{everywhere}' -o '{options}' uname",
             "pdsh": f"pdsh -R ssh -w '{everywhere}' uname | dshbak -c",
         }
         ours = _median_milliseconds(lambda: corral.cli("node", "exec", everywhere, "--", "uname").stdout)

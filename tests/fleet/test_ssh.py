@@ -132,7 +132,7 @@ async def test_host_keys_are_trusted_only_when_asked(tmp_path):
             assert await fleet.failure("n1") == "its host key is unknown; run `corral node trust n1`"
             assert "Accepted" not in (node.folder / "log").read_text()
             assert await fleet.trusted(["n1"]) == {"n1": (True, "now trusted")}
-            await fleet.all_connected()
+            assert fleet.connected("n1")
             assert await fleet.trusted(["n1"]) == {"n1": (True, "already trusted")}
 
             node.replace_host_key()

@@ -97,10 +97,24 @@ class Node:
             "sampling": {"time": time.time(), "unsent": []},
         }
 
+    def check(self, disks, **_):
+        return {
+            "boot_id": "simulated",
+            "cpus": CPUS,
+            "memory": MEMORY,
+            "free_memory": MEMORY // 2,
+            "processes": {},
+            "mounts": {},
+            "paths": {path: {"size": 1 << 40, "free": 1 << 39} for path in disks},
+            "commands": {},
+        }
+
     def answer(self, op, args):
         job = (args or {}).get("job")
         if op == "hello":
             return self.hello(**args)
+        if op == "check":
+            return self.check(**args)
         if op == "clock":
             return time.time()
         if op == "sample_clock":
