@@ -17,11 +17,16 @@ from backend.model.callers import Caller
 from backend.model.errors import CorralError
 from backend.model.jobs import JobState
 from backend.model.units import count_of
+from backend.server.auto_healing import AutoHealer
+from backend.server.commands import NodeExec
 from backend.server.event_requests import EventRequests
+from backend.server.healing import Healer
+from backend.server.health import Checker
 from backend.server.history_requests import HistoryRequests
 from backend.server.job_requests import JobRequests
 from backend.server.listener import Listener
 from backend.server.node_requests import NodeRequests
+from backend.server.notifications import Notifier
 from backend.server.output import JobOutput
 from backend.server.prometheus import Prometheus
 from backend.server.routes import Routes
@@ -66,7 +71,8 @@ class Server:
         fleet = self._fleet = Fleet(settings, home, ledger.cluster_id)
         cluster = self._cluster = _make_cluster(settings, ledger, fleet)
         telemetry = Telemetry(settings, home, ledger, fleet, cluster)
-        healer = type("H", (), {"is_healing": lambda self, node: False})()  # HEALTH
+        checker = Checker(settings, ledger, fleet, cluster)
+        healer = Healer(settings, ledger, fleet, cluster, checker)
         rows = Rows(ledger, telemetry, fleet, cluster, healer)
         views = Views(rows, ledger, telemetry, cluster)
         routes: Routes = {}
@@ -78,12 +84,19 @@ class Server:
             StatusRequests(settings, home, config_path, ledger, fleet, cluster, stop),
             HistoryRequests(settings, ledger, fleet, cluster, telemetry),
             JobOutput(ledger, cluster, fleet),
+            NodeExec(ledger, fleet, cluster),
+            checker,
+            healer,
         ):
             routes |= part.routes()
         self._listener = Listener(settings, home, routes, self._permit)
         self._loops: list[Callable[[], Awaitable[None]]] = [
             telemetry.run,
             views.run,
+            checker.run,
+            healer.run,
+            AutoHealer(settings, ledger, cluster, checker, healer).run,
+            Notifier(settings, ledger).run,
             Prometheus(settings, ledger, cluster, telemetry).run,
         ]
 
@@ -113,9 +126,9 @@ class Server:
         await self._listener.open()
 
     async def close(self) -> None:
-        await self._listener.close()
         await self._fleet.close()
         await self._tasks.cancel()
+        await self._listener.close()
 
     async def reload(self, load_config: Callable[[], Config]) -> None:
         old = self._settings.config
