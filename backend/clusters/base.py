@@ -11,6 +11,7 @@ from backend.model.callers import Caller
 from backend.model.errors import CorralError
 from backend.model.events import Event
 from backend.model.jobs import Job, Task, Usage
+from backend.model.nodesets import natural_key
 from backend.store.ledger import Ledger, no_such_job
 
 ADMIN_ONLY = {
@@ -145,6 +146,10 @@ class Cluster(ABC):
 
     async def lift_health_drain(self, node: str) -> None:  # noqa: B027
         """Lifts only a drain that `drain_for_health` set."""
+
+    def resource_ids(self, node: str) -> list[int]:
+        """For OAR's healing scripts. A node is one resource, numbered by its place in the cluster."""
+        return [sum(natural_key(name) <= natural_key(node) for name in self.ledger.nodes)]
 
     async def revive(self, node: str) -> None:  # noqa: B027
         """The node was healed."""

@@ -14,7 +14,6 @@ from backend.config.schema import Settings
 from backend.fleet.fleet import Fleet, Unreachable
 from backend.model.errors import CorralError
 from backend.model.nodes import Node, NodeState, Source
-from backend.model.nodesets import natural_key
 from backend.model.units import format_duration
 from backend.server.commands import run_on_node, run_on_server
 from backend.server.health import Checker, describe_failures, failing
@@ -190,7 +189,7 @@ class Playbook:
             "CORRAL_FAILED_CHECKS": " ".join(failing(shop.checker.latest[self.name])),
         }
         if step.on == "server":
-            lines = "".join(f"{id} {self.name}\n" for id in self._resource_ids())
+            lines = "".join(f"{id} {self.name}\n" for id in shop.cluster.resource_ids(self.name))
             async with shop.server_slots:
                 self._begin(step)
                 status = await run_on_server(
@@ -215,10 +214,6 @@ class Playbook:
         elif under_way and not shop.fleet.connected(self.name):
             self._say("step", f"{step.name}: waiting for the node to answer")
             await self._wait_for_agent(step, other_than=None)
-
-    def _resource_ids(self) -> list[int]:
-        """A node is one resource, numbered by its place in the cluster."""
-        return [sum(natural_key(name) <= natural_key(self.name) for name in self._shop.ledger.nodes)]
 
     def _hear(self, data: bytes) -> None:
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")

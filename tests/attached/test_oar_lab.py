@@ -101,18 +101,18 @@ def test_hold_release_walltime_and_signal(corral, lab, installed):
     id = start(
         corral, "trap 'exit 7' USR1; echo ready; while :; do sleep 0.1; done", "-l", "core=1,walltime=1"
     )
+    corral.cli("set", id, "--time", "90m")
+    assert "walltime = 1:30:0" in lab.run("oarstat", "-fj", id)
     waiting = lab.submit("true", "-a", id)
     corral.as_user("alice", installed, "hold", waiting)
     assert lab.state(waiting) == "Hold"
     assert "User alice" in sql(lab, f"SELECT description FROM event_logs WHERE job_id = {waiting}")
     corral.cli("resume", waiting)
     assert lab.state(waiting) == "Waiting"
-    corral.cli("set", id, "--time", "90m")
-    assert "walltime = 1:30:0" in lab.run("oarstat", "-fj", id)
     assert "oarsub --resubmit" in corral.cli("requeue", id, status=1).stderr
     wait_until(lambda: corral.cli("logs", id, status=None).stdout)
     corral.cli("signal", "USR1", id)
-    assert corral.wait(id)["state"] == "Terminated"
+    assert corral.wait(id)["reason"] == "terminated"
     assert corral.wait(waiting)["exit_status"] == 0
 
 

@@ -170,10 +170,10 @@ main() {
             pid=$(lab_pid) || die "the lab is not up"
             join_cgroups
             exec nsenter -t "$pid" -n -m -p -u -i -C --wdns="$PWD" -- "$@" ;;
-        _start)
+        _start) exec unshare --net --mount --pid --uts --ipc --mount-proc --kill-child bash "$self" _enter ;;
+        _enter)  # unshare stays outside: on cgroup v2, the lab's root must be free of processes
             join_cgroups
-            exec unshare --net --mount --pid --uts --ipc --cgroup --mount-proc --kill-child \
-                bash "$self" _init "$LAB_DIR" ;;
+            exec unshare --cgroup bash "$self" _init "$LAB_DIR" ;;
         _init) (($$ == 1)) && init ;;
         _is_ready) is_ready ;;
         _node) boot_node "$2" ;;

@@ -115,10 +115,9 @@ class AttachedCluster(Cluster):
     async def find_jobs(self, id: str) -> list[Job]:
         id = id.strip()
         found = self._known(id)
-        ended = bool(found) and found[0].ended is not None
-        if (ended or not found) and ids.is_id(id) and not self.stale and self._poller.allowance.left >= 1:
-            with suppress(CorralError):  # it may have been submitted or requeued a moment ago
-                await self._poller.read_jobs([ids.family(id)] if not found else found[0].labels[:1])
+        if not found and ids.is_id(id) and not self.stale:
+            with suppress(CorralError):  # it may have been submitted a moment ago
+                await self._poller.look_up(ids.family(id))
             found = self._known(id)
         return found or [await self.ledger.find_job(id)]
 
@@ -153,6 +152,9 @@ class AttachedCluster(Cluster):
 
     async def lift_health_drain(self, node: str) -> None:
         await self._node_actions.lift_health_drain(node)
+
+    def resource_ids(self, node: str) -> list[int]:
+        return self._scheduler.resource_ids(node) or super().resource_ids(node)
 
     async def revive(self, node: str) -> None:
         await self._node_actions.revive(node)

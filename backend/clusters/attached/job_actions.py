@@ -25,7 +25,7 @@ from backend.store.ledger import Ledger
 from backend.tasks import Background
 
 PATIENCE = 60.0
-_LOOKS = (0.05, 0.1, 0.2, 0.4, 0.8)  # seconds between reads of the scheduler; then one each
+_LOOKS = (0.2, 0.4, 0.8)  # seconds between reads of the scheduler; then one each
 _THAW_TRIES = 10
 _UNFINISHED = frozenset(JobState) - ENDED
 
@@ -172,11 +172,12 @@ class JobActions:
     async def _verify(self, order: Order, waiting: list[Job], complaints: dict[str, str]) -> None:
         deadline, looks = time.monotonic() + PATIENCE, iter(_LOOKS)
         confirmations = []
-        hurried = time.monotonic()
+        hurried, settled = time.monotonic(), False
         while waiting:
             trouble = ""
             try:
-                await self._read(waiting)
+                if not settled:
+                    await self._read([job for job in waiting if not self._is_up_to_nodes(job, order.action)])
             except CorralError as error:
                 trouble = str(error)
             late = time.monotonic() > deadline
@@ -187,7 +188,7 @@ class JobActions:
                 elif self._reached(job, order.action):
                     confirmations.append(self.background.spawn(self._confirm(order, job)))
                 elif late or self._is_hopeless(job, order.action):
-                    order.tell(job, False, self._unconfirmed(job, trouble))
+                    order.tell(job, False, self._unconfirmed(job, order.action, trouble))
                 else:
                     groups[job.state in FROZEN].append(job)
             waiting = groups[True] + groups[False]
@@ -196,7 +197,12 @@ class JobActions:
                 await self._scheduler.hurry(order.rights)
             if waiting:
                 await self._pause(next(looks, 1.0), waiting, order.action)
+                settled = all(self._reached(job, order.action) for job in waiting)
         await asyncio.gather(*confirmations)
+
+    def _is_up_to_nodes(self, job: Job, action: JobAction) -> bool:
+        sighting = self._agents.mirror.sightings.get(job.labels[0])
+        return action.verb == "suspend" and sighting is not None and sighting.job.state in FROZEN
 
     def _is_hopeless(self, job: Job, action: JobAction) -> bool:
         rows = self._now(job)
@@ -204,12 +210,13 @@ class JobActions:
             return all(row.state not in QUEUED for row in rows)
         return action.verb != "requeue" and all(row.state in ENDED for row in rows)
 
-    def _unconfirmed(self, job: Job, trouble: str) -> str:
+    def _unconfirmed(self, job: Job, action: JobAction, trouble: str) -> str:
         name = self._scheduler.name
         if trouble:
             return f"{name} took the request, but its outcome is unknown: {trouble}"
         now = next(iter(self._now(job)), job)
-        return f"{name} took the request, but it has not taken effect: the job is {now.state} ({now.reason})"
+        why = self._scheduler.explain_delay(now, action) or f"the job is {now.state} ({now.reason})"
+        return f"{name} took the request, but it has not taken effect: {why}"
 
     async def _pause(self, seconds: float, jobs: list[Job], action: JobAction) -> None:
         """Cut short when an agent's news or a routine read settles the matter."""

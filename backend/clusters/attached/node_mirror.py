@@ -40,22 +40,21 @@ class NodeMirror:
         for report in reports:
             before = change.node(report.name)
             node = self._record_node(change, before or Node(name=report.name), report)
-            for piece in _news(before, node, self._actor(report)) if before else ():
+            for piece in _news(before, node, self._actor(report, by_hand=False)) if before else ():
                 news[piece].append(node.name)
         for (type, message, actor), names in news.items():
             change.event(type, message, nodes=names, actor=actor)
             change.notify("nodes changed state", f"{fold(names)}: {message}", nodes=names)
 
-    def _actor(self, report: NodeReport) -> str:
+    def _actor(self, report: NodeReport, *, by_hand: bool) -> str:
         if report.name in self.requests:
             return self.requests[report.name][0]
         kind = self._scheduler.kind
-        troubled = report.drained or report.state is not NodeState.ALIVE
-        return kind if report.own_doing or not troubled else report.actor or f"{kind} admin"
+        return (report.actor or f"{kind} admin") if by_hand else kind
 
     def _record_node(self, change: Change, node: Node, report: NodeReport) -> Node:
         """OAR keeps no reasons, so those given through corral are kept here for as long as they apply."""
-        actor = self._actor(report)
+        actor = self._actor(report, by_hand=not report.own_doing and report.reason != "")
         asked = self.requests.get(node.name, ("", ""))[1]
         verdicts = [verdict for verdict in node.verdicts if verdict.source is not Source.SCHEDULER]
         earlier = {(v.state, v.cpus): v for v in node.verdicts if v.source is Source.SCHEDULER}
@@ -71,6 +70,7 @@ class NodeMirror:
         drain = node.drain if report.drained else None
         if report.drained and (drain is None or report.reason not in (None, drain.reason)):
             reason = report.reason or asked or f"drained in {self._scheduler.name}"
+            actor = self._actor(report, by_hand=True)
             drain = Drain(reason=reason, actor=actor, since=report.drained_since or change.now)
         return change.put_node(
             node,
@@ -120,16 +120,16 @@ class NodeMirror:
             change.mark(_LOG_POSITION, entry.number)
 
 
-def _news(before: Node, after: Node, actor: str) -> list[tuple[str, str, str]]:
+def _news(before: Node, after: Node, lifter: str) -> list[tuple[str, str, str]]:
+    """The type, message and actor of each event."""
     news = []
     old, new = before.verdict_of(Source.SCHEDULER), after.verdict_of(Source.SCHEDULER)
-    if (old and old.state) != (new and new.state):
-        news.append(("NODE_STATE_CHANGED", f"{new.state}: {new.reason}" if new else "Alive", actor))
-    if after.drain != before.drain:
-        drain = after.drain
-        news.append(
-            ("NODE_DRAINED", f"drained: {drain.reason}", actor)
-            if drain
-            else ("NODE_UNDRAINED", "undrained", actor)
-        )
+    if new and new.state is not (old and old.state):
+        news.append(("NODE_STATE_CHANGED", f"{new.state}: {new.reason}", new.actor))
+    elif old and not new:
+        news.append(("NODE_STATE_CHANGED", "Alive", lifter))
+    if after.drain and after.drain != before.drain:
+        news.append(("NODE_DRAINED", f"drained: {after.drain.reason}", after.drain.actor))
+    elif before.drain and not after.drain:
+        news.append(("NODE_UNDRAINED", "undrained", lifter))
     return news

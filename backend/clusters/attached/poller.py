@@ -16,8 +16,9 @@ from backend.tasks import Background
 
 log = logging.getLogger(__name__)
 
-BURST = 16.0  # requests; the allowance refills at one a second
-_RESERVE = 10.0  # routine reads leave this much for news from the agents, unless they are overdue
+BURST = 20.0  # requests; the allowance refills at one a second
+_MOST_DEBT = 3.0  # after a run of actions, so that the screen is not left behind for long
+_RESERVE = 14.0  # routine reads leave this much for news from the agents, unless they are overdue
 _OVERDUE = 2.5  # times a routine's interval
 _REST = 10.0  # times as long as a read took
 _LONGEST_REST = 60.0
@@ -36,7 +37,7 @@ class Allowance:
         return min(BURST, self._left + time.monotonic() - self._at)
 
     def spend(self, requests: int) -> None:
-        self._left, self._at = max(-BURST, self.left - requests), time.monotonic()
+        self._left, self._at = max(-_MOST_DEBT, self.left - requests), time.monotonic()
 
 
 @dataclass
@@ -107,17 +108,25 @@ class Poller:
     async def read_jobs(self, numbers: Collection[str] | None = None) -> None:
         """For an action, which does not wait its turn: later reads make up for it."""
         if numbers is None or len(numbers) > _FEW:
-            await self._read_afresh(self._jobs)
+            await self._read_afresh(self._jobs, time.monotonic())
         else:
             self.allowance.spend(len(numbers))
             await asyncio.gather(*map(self._mirror.read_one, numbers))
 
-    async def read_nodes(self) -> None:
-        await self._read_afresh(self._nodes)
-
-    async def _read_afresh(self, routine: Routine) -> None:
-        """Those who ask at the same time share one read, which began after they asked."""
+    async def look_up(self, number: str) -> None:
+        """Reads a job that someone has named. With no allowance left, all who ask share the next listing."""
+        if self.allowance.left >= 1:
+            return await self.read_jobs([number])
         asked = time.monotonic()
+        while self._jobs.began < asked and (self.allowance.left < 1 or self._jobs.reading):
+            await asyncio.sleep(0.1)
+        return await self._read_afresh(self._jobs, asked)
+
+    async def read_nodes(self) -> None:
+        await self._read_afresh(self._nodes, time.monotonic())
+
+    async def _read_afresh(self, routine: Routine, asked: float) -> None:
+        """Those who ask at the same time share one read, which began after they asked."""
         while routine.reading or routine.began < asked:
             task = routine.reading or self._begin(routine)
             fresh = routine.began >= asked
@@ -134,7 +143,7 @@ class Poller:
         waited = time.monotonic() - routine.ended
         if waited < routine.rest:
             return routine.rest - waited
-        needed = _RESERVE if waited < _OVERDUE * routine.rest else -BURST / 2
+        needed = _RESERVE if waited < _OVERDUE * routine.rest else 0
         if self.allowance.left >= needed:
             self._begin(routine)
         return 0.25

@@ -116,5 +116,13 @@ class Scheduler(ABC):
         """For each job, the ids of the running `neighbours` (by node) whose cores it would share."""
         return {}
 
+    def explain_delay(self, job: Job, action: JobAction) -> str | None:
+        """Why an action that was accepted may still be waiting."""
+        return None
+
+    def resource_ids(self, node: str) -> list[int]:
+        """The scheduler's own numbers for the parts of a node, if it has any."""
+        return []
+
     async def hurry(self, rights: Rights) -> None:  # noqa: B027
         """Asks the scheduler to look at a resume that it has accepted."""

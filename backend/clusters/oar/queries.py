@@ -20,6 +20,7 @@ SELECT json_build_array(
     j.start_time > 0 AND NOT EXISTS (
         SELECT FROM job_types t WHERE t.job_id = j.job_id AND t.type ~ '^(deploy|cosystem|noop)($|=)'),
     (SELECT e.type FROM event_logs e WHERE j.stop_time > 0 AND e.job_id = j.job_id
+     AND e.description NOT LIKE '%%walltime changed%%'
      AND e.type NOT IN ('SWITCH_INTO_ERROR_STATE', 'SWITCH_INTO_TERMINATE_STATE', 'SEND_KILL_JOB')
      ORDER BY e.type = 'WALLTIME' DESC, e.type = 'FRAG_JOB_REQUEST' DESC, e.event_id DESC LIMIT 1),
     nullif(j.resubmit_job_id, 0))::text

@@ -178,6 +178,16 @@ class Oar(Scheduler):
             complaints |= finished.complaints({id: (id,) for id in some})
         return complaints
 
+    def explain_delay(self, job: Job, action: JobAction) -> str | None:
+        if action.verb == "set":
+            return f"OAR grants time only when no other job needs it; see `oarwalltime {job.id}`"
+        if job.state is JobState.RESUMING:
+            return "OAR thaws it only once no other job is on its resources"
+        return None
+
+    def resource_ids(self, node: str) -> list[int]:
+        return [resource.id for resource in self._resources.get(node, ())]
+
     async def hurry(self, rights: Rights) -> None:
         """OAR puts off a scheduling round that comes too soon, and then sleeps for ten seconds."""
         if rights is None and self._commands.has("oarnotify"):
