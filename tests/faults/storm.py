@@ -1,5 +1,6 @@
 """Runs the workload on three sshd nodes under seeded faults, or for a long soak, and checks what is left."""
 
+import ctypes
 import os
 import random
 import subprocess
@@ -24,12 +25,14 @@ from tests.support.waiting import wait_until
 CONFIG = '[jobs]\ntmp_root = "/run"\n[health]\ninterval = "10s"\n'
 LONGEST_GAP = 3  # seconds between two samples; a busy machine may be a tick late
 SETTLE_SECONDS = 120
+CLONE_NEWNS = 0x20000
 
 
 @contextmanager
 def proving_ground():
-    """Needs a private mount namespace."""
-    assert os.readlink("/proc/self/ns/mnt") != os.readlink(f"/proc/{os.getppid()}/ns/mnt")
+    """Moves this process into a private mount namespace."""
+    assert ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0, "needs root"
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     with SshNodes(3) as nodes, Corral() as corral:
         subprocess.run(
             ["mount", "-t", "tmpfs", "-o", "size=600m,mode=755", "home", corral.home.path], check=True
