@@ -25,7 +25,7 @@ _TOOLS = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
 
 
 class TempUsers:
-    def __init__(self, state: str, cluster: str, node: str) -> None:
+    def __init__(self, cluster: str, node: str) -> None:
         self._comment = f"corral temporary user {cluster}"
         self._holder = f"{cluster}@{node}"
 

@@ -143,6 +143,14 @@ class Notify(Section, frozen=True, kw_only=True):
             raise ValueError('a password needs smtp_security = "starttls" or "tls"')
 
 
+def check_step_conditions(health: Health, healing: Healing) -> None:
+    """A misspelt name would make its step never run."""
+    known = [*(check.name for check in health.checks), *TROUBLES]
+    for step in healing.steps:
+        if unknown := [name for name in step.when if name not in known]:
+            raise ValueError(f"step {step.name!r} is for {unknown[0]!r}; use one of {', '.join(known)}")
+
+
 def _must_differ(commands: Sequence[Command], what: str) -> None:
     names = [command.name for command in commands]
     if twice := next((name for name in names if names.count(name) > 1), None):

@@ -30,6 +30,9 @@ class Attempts(msgspec.Struct, frozen=True):
     last: float = 0
     given_up: bool = False
 
+    def next_at(self, config: Healing) -> float:
+        return self.last + config.backoff * (1 << min(self.count - 1, 20)) if self.count else 0
+
 
 def faults_of(node: Node, cluster_kind: str) -> list[Verdict]:
     """The verdicts that healing may answer: none, once a person has taken the node in hand."""
@@ -124,9 +127,7 @@ class AutoHealer:
         silent = any(verdict.source is Source.HEARTBEAT for verdict in self._faults(node))
         # What the server finds when it starts is old news, and gets the same time to clear.
         due = max(since, self._born) + (config.unreachable_delay if silent else config.delay)
-        if attempts.count:
-            due = max(due, attempts.last + config.backoff * 2 ** min(attempts.count - 1, 20))
-        return time.time() >= due
+        return time.time() >= max(due, attempts.next_at(config))
 
     def _has_room(self) -> bool:
         return sum(run.actor == SYSTEM for run in self._healer.active.values()) < self._config.max_at_once

@@ -34,7 +34,7 @@ class Host:
         self.name = agent_name(agent.cluster, agent.node)
         self.spawner = Spawner(self.name)
         self.workspaces = Workspaces(self.name)
-        self.users = TempUsers(agent.state, agent.cluster, agent.node)
+        self.users = TempUsers(agent.cluster, agent.node)
 
     def report(
         self,
