@@ -114,6 +114,8 @@ class Console(App[None], inherit_bindings=False):
 
     def press_key(self, key: str) -> None:
         desk = self.desk
+        if desk.status and desk.status[0] == self._greeting:
+            desk.hush()
         if desk.dialogs:
             desk.dialogs[0].press(key)
             self.rearrange()

@@ -159,7 +159,8 @@ def _heal(desk: Desk, selection: Selection, title: str, request: HealNodes) -> N
 
 def heal(desk: Desk, selection: Selection) -> None:
     title = f"Heal {_named(selection)}"
-    plan = desk.hint("node-heal-plan", "shows them without running any.")
+    key = desk.keymap.shown("node-heal-plan")
+    plan = key and f"To see them first, answer no and press {key}."
     consequence = f"The healing steps run until the checks pass; a step may reboot the node. {plan}"
 
     def go() -> None:

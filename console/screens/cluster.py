@@ -39,6 +39,7 @@ class ClusterView(View):
         )
         super().__init__(desk, graphs, [*panes, graphs])
         self.tab = "overview"
+        self._lent_filter: tuple[str, str] | None = None  # not typed, so it goes with the next change of view
         self._graphed: Pane = self.jobs  # the pane whose cursor the graphs follow
         self.jobs.on_select = self.node_table.on_select = self.node_map.on_select = self._follow_cursor
 
@@ -62,11 +63,15 @@ class ClusterView(View):
 
     def open_tab(self, tab: str, filter: str | None) -> None:
         self.tab, self.enlarged = tab, False
-        if filter is not None and tab == "jobs":
+        tables: dict[str, JobsTable | NodesTable] = {"jobs": self.jobs, "nodes": self.node_table}
+        for name, table in tables.items():
+            if name == tab and filter is not None:
+                table.set_filter(filter)
+            elif self._lent_filter == (name, table.filter):
+                table.set_filter("")
+        self._lent_filter = (tab, filter.strip()) if filter else None
+        if tab == "jobs" and filter is not None:
             self.groups.group_by(None)
-            self.jobs.set_filter(filter)
-        elif filter is not None and tab == "nodes":
-            self.node_table.set_filter(filter)
         first = {"nodes": self.node_table, "map": self.node_map, "queues": self.queues, "events": self.events}
         self.activate(first.get(tab, self._job_list))
 

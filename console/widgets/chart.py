@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
 from console import words
@@ -15,6 +16,8 @@ _FIRST_INK = 16  # plotext gets a curve's number as a colour, which is read back
 _RUN = re.compile(r"\x1b\[38;5;(\d+)m([^\x1b]*)|\x1b\[[\d;]*m|([^\x1b]+)")
 _TICKS = (5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
 _DAY = 86400
+_BRAILLE = 0x2800
+_DOT_COLUMNS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # from the top down
 
 
 @dataclass(frozen=True)
@@ -130,8 +133,6 @@ def _plot(curves: list[list[float | None]], roles: list[str], columns: int, rows
             marker = plotext.marker("braille", pixel=plotext.pixel(foreground=_FIRST_INK + number))
             signal = figure.signal(list(points), list(points.values()), marker=marker)
             signal.lines()
-            if len(curves) == 1:
-                signal.fillx()
             for index, x in enumerate(points):
                 if index and x - 1 not in points:
                     signal.line(index, False)
@@ -142,7 +143,31 @@ def _plot(curves: list[list[float | None]], roles: list[str], columns: int, rows
             if dots:
                 _write(cells, x, dots, roles[int(ink) - _FIRST_INK])
             x += len(dots or blank)
+    if len(curves) == 1:
+        _fill_below(grid, roles[0])
     return grid
+
+
+def _fill_below(grid: list[list[Span]], roles: str) -> None:
+    """plotext's own fill plots every dot, which would hold up keys on a large screen."""
+    for x in range(len(grid[0])):
+        above = 0
+        for cells in grid:
+            if above or cells[x][0] != " ":
+                text, above = _filled(cells[x][0], above)
+                cells[x] = (text, roles)
+
+
+@cache
+def _filled(cell: str, above: int) -> tuple[str, int]:
+    """A braille cell with each dot on that lies under one that is, and the dots passed on to the next."""
+    dots = above | (0 if cell == " " else ord(cell) - _BRAILLE)
+    below = 0
+    for column in _DOT_COLUMNS:
+        if highest := next((at + 1 for at, dot in enumerate(column) if dots & dot), 0):
+            dots |= sum(column[highest:])
+            below |= column[0]
+    return chr(_BRAILLE + dots), below
 
 
 def _write(cells: list[Span], start: int, text: str, roles: str) -> None:
@@ -155,7 +180,7 @@ def _write(cells: list[Span], start: int, text: str, roles: str) -> None:
 def _shade(grid: list[list[Span]], left: int, right: int) -> None:
     if left >= right:
         return
-    label = "suspended" if right - left >= 11 else "‖"
+    label = "suspended" if right - left >= 9 else "‖"
     _write(grid[len(grid) // 2], (left + right - len(label)) // 2, label, "paused")
     for cells in grid:
         cells[left:right] = [(text, f"{roles} shade") for text, roles in cells[left:right]]

@@ -92,7 +92,7 @@ class Box(Dialog[Answer]):
     def __init__(self, title: str, hints: Line) -> None:
         self._title, self._hints = title, hints
         self.top = 0
-        self._room = 1
+        self._room = self._bottom = 1
 
     def fixed(self, width: int) -> list[Line]:
         return []
@@ -111,7 +111,7 @@ class Box(Dialog[Answer]):
         )
 
     def draw(self, area: Size) -> list[Line]:
-        width = area.width - 4
+        width, self._bottom = area.width - 4, area.height - 1
         fixed, rows = self.fixed(width), self.rows(width)
         self._room = room = max(1, area.height - 2 - len(fixed))
         if (wanted := self.keep_in_view()) is not None:
@@ -126,6 +126,20 @@ class Box(Dialog[Answer]):
             scroll_thumb(self.top, room, len(rows), area.height - 2),
         )
         return [tuple((text, f"band {roles}") for text, roles in line) for line in lines]
+
+    def click(self, x: int, y: int) -> None:
+        """A hint on the bottom edge is its key."""
+        if y != self._bottom:
+            self.click_row(y)
+            return
+        start = 3
+        for (key, _), (what, _) in zip(self._hints[::3], self._hints[1::3], strict=True):
+            if start <= x < start + len(key + what) and key.isascii():
+                self.press("escape" if key == "esc" else key)
+            start += len(key + what) + 2
+
+    def click_row(self, y: int) -> None:
+        pass
 
     def step(self, key: str) -> int:
         """How many rows a key moves by."""
@@ -211,7 +225,7 @@ class Picker(Box[Answer]):
             self.editor.press(key)
             self.edited()
 
-    def click(self, x: int, y: int) -> None:
+    def click_row(self, y: int) -> None:
         if 0 <= y - 3 < self._room:
             self._choose(self.top + y - 3)
 
@@ -298,7 +312,7 @@ class Form(Box[Answer]):
         else:
             self.close(answer)
 
-    def click(self, x: int, y: int) -> None:
+    def click_row(self, y: int) -> None:
         at = self.top + y - 1 - len(self._errors)
         if 0 <= at < len(self._fields):
             self._go_to(at)

@@ -47,7 +47,7 @@ class EventsTable(ListTable[Event]):
         node: str | None = None,
         jump: Callable[[float], None] | None = None,
     ) -> None:
-        super().__init__(desk, title, COLUMNS_OF_ONE if job else COLUMNS)
+        super().__init__(desk, title, COLUMNS_OF_ONE if job or node else COLUMNS)
         self._job, self._node, self._jump = job, node, jump
         self._room = PAGE
         self._latest = Feed(desk.link, self._add, self.failed)
@@ -68,6 +68,12 @@ class EventsTable(ListTable[Event]):
         elif self.everything:
             self._room = min(MOST, max(self._room, self.cursor + len(events) + PAGE))
         self.load([known[number] for number in sorted(known, reverse=True)[: self._room]])
+        if self._node:
+            self.moved()  # a busy node's changes of state lie far apart
+
+    def belongs(self, row: Event) -> bool:
+        """A node's timeline is about the node, not about the jobs that came and went."""
+        return not (self._node and row.job) or "SUSPECTED" in row.type
 
     def moved(self) -> None:
         at_end = self.cursor + self.page() >= (self.total or 0)
@@ -98,4 +104,6 @@ class EventsTable(ListTable[Event]):
         return ((self.desk.hint("open", "graphs then"), "dim"),) if opens else ()
 
     def nothing(self) -> list[str]:
+        if self._node:
+            return ["Its state has not changed lately."]
         return ["No events yet.", "Each change to a job or node appears here."]

@@ -273,7 +273,10 @@ class GraphsPane(Pane):
             return centred([self.problem or "Loading…"], self.inner)
         if (detail := self._job()) and detail.row.started is None:
             return centred(["Its graphs begin when it starts."], self.inner)
-        return centred(["No samples in this span.", self.desk.hint("zoom-out", "zooms out")], self.inner)
+        if detail and detail.row.ended and (detail.row.run_seconds or 0) < 2:
+            return centred(["It ended before its first sample."], self.inner)
+        key = self.desk.keymap.shown("zoom-out")
+        return centred(["No samples in this span.", key and f"Press {key} to zoom out."], self.inner)
 
     def caption(self) -> Line:
         if self._graphed is None:

@@ -39,10 +39,12 @@ def job_state(job: JobRow) -> Line:
 
 
 def job_note(job: JobRow) -> Line:
-    flags = ((words.flags(job), "bad" if "at-limit" in job.flags else "warn"),)
-    roles = "bad" if job.state is JobState.ERROR else "warn" if job.exit_status else "dim"
-    reason = ((words.reason(job), roles),)
-    return joined(part for part in (flags, ((job.forecast or "", "warn"),), reason) if part[0][0])
+    """What is pressing comes first, since a narrow column shows only the start."""
+    flags = words.flags(job)
+    flag_roles = "bad" if "at-limit" in job.flags else "dim" if flags == "underused" else "warn"
+    reason_roles = "bad" if job.state is JobState.ERROR else "warn" if job.exit_status else "dim"
+    parts = [(flags, flag_roles), (job.forecast or "", "warn"), (words.reason(job), reason_roles)]
+    return joined((part,) for part in sorted(parts, key=lambda part: part[1] == "dim") if part[0])
 
 
 def _cpu(job: JobRow, _: int) -> Line:
@@ -138,7 +140,7 @@ class JobsTable(WindowTable[JobRow]):
             return handlers
         if self.selected is not None:
             handlers["job-output"] = partial(self.desk.navigator.open_job, self.selected.id, output=True)
-        if self.selected is not None or self.total or self.marks:
+        if self.has_targets():
             handlers |= bind(JOB_OPERATIONS, self.desk, self.selection)
         return handlers
 

@@ -28,8 +28,10 @@ class NodeFacts(TextPane):
         return node_state(self.detail.row) if self.detail else ()
 
     def _next_steps(self, detail: NodeDetail) -> str:
+        if detail.row.healing:
+            return ""
         steps = []
-        if detail.row.state is not NodeState.ALIVE and not detail.row.healing:
+        if detail.row.state is not NodeState.ALIVE:
             steps += [("node-heal", "heals it"), ("node-check", "checks it again")]
         if detail.verdicts:
             steps.append(("node-alive", "returns it to service"))

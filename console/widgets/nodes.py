@@ -94,7 +94,9 @@ class NodesTable(WindowTable[NodeRow]):
         return partial(self.desk.navigator.open_node, row.name)
 
     def handlers(self) -> Handlers:
-        return super().handlers() | bind(NODE_OPERATIONS, self.desk, self.selection)
+        return super().handlers() | (
+            bind(NODE_OPERATIONS, self.desk, self.selection) if self.has_targets() else {}
+        )
 
     def about(self, row: NodeRow) -> Line:
         return node_note(row)

@@ -23,10 +23,13 @@ class ListTable(Table[Row]):
         self.everything, self.problem = rows, None
         self.requery()
 
+    def belongs(self, row: Row) -> bool:
+        return True
+
     def requery(self) -> None:
         if self.everything is None:
             return
-        rows = list(self.everything)
+        rows = list(filter(self.belongs, self.everything))
         if wanted := self.filter.casefold().split():
             rows = [row for row in rows if all(map(self._searched_text(row).__contains__, wanted))]
         if field := self.sort:

@@ -143,6 +143,9 @@ class Table(Scroller, Generic[Row]):
         text = self.filter and self.filter + " "
         self.desk.show(Prompt(f"Filter {self.title.lower()}", text, self.filter_example, self.set_filter))
 
+    def has_targets(self) -> bool:
+        return bool(self.selected is not None or self.total or self.marks)
+
     def selection(self) -> Selection | None:
         """What an action would hit; where that is nothing, the user is told."""
         self._chosen = True

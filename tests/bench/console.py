@@ -1,8 +1,10 @@
 """The console through a real terminal at 10,000 and 100,000 jobs, beside turm on a real Slurm with 10,000.
 
+Of corral's jobs, 10,000 run on 1,000 simulated nodes, so every row in view is live; the rest are held.
 turm (`pip install turm`) is looked for in $TURM, beside this Python and on the PATH.
 """
 
+import asyncio
 import os
 import re
 import shlex
@@ -11,18 +13,22 @@ import statistics
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from backend.api.jobs import ActOnJobs, JobAction
+from backend.api.aclient import AsyncClient
+from backend.api.jobs import ActOnJobs, JobAction, Submit
+from backend.model.jobs import Ask, Launch
 from tests.bench.figures import Figure
 from tests.console.crowd import add_held_jobs
 from tests.support.corral import Corral
 from tests.support.schedulers import SlurmLab
+from tests.support.simulated import SimulatedNodes
 from tests.support.terminal import Terminal
+from tests.support.waiting import wait_until
 
-SIZE = (200, 50)
-RUNNING = 12
-BURSTS = "import random, time\nwhile True: sum(range(random.randrange(200_000))); time.sleep(0.5)"
+SIZE = (250, 70)
+RUNNING = 10_000
 MIB = 1 << 20
 PEER = "turm"
 
@@ -114,31 +120,21 @@ def change_times(corral, terminal):
 
 
 def filter_and_sort_times(terminal, count):
+    """From a filter's last character, or a sort key, until the right rows show."""
     filters, sorts = [], []
-    for text, last in [
-        ("user:user", "7"),
-        ("held123", "4"),
-        ("name:held99", "*"),
-        ("state:running live", "1"),
+    for text, last, first_row in [
+        ("live123", "4", "live1234 "),
+        ("name:live99", "*", "live99 .*\n.*live990 "),
+        ("state:running cpu>0 live7", "7", "live77 "),
     ]:
         terminal.type(f"/{text}")
         terminal.wait_for(f"/{text}")
         terminal.idle(0.5)
-        shown = re.search(r"Jobs  ([\d,]+)", terminal.screen())[1]
-        answered = re.compile(rf"Jobs  (?!{shown} )[\d,]+  /{re.escape(text + last)}")
-        filters.append(timed(terminal, lambda last=last: terminal.type(last), answered))
+        filters.append(timed(terminal, partial(terminal.type, last), re.compile(rf"NAME.*\n.*{first_row}")))
         terminal.press("C-c")
         terminal.wait_for(f"Jobs  {count:,} ")
-    for keys, first_row in [
-        ("i", f"held{count}"),
-        ("i", "live1"),
-        (">", "held"),
-        ("P", "live"),
-        (">", "live"),
-    ]:
-        wanted = re.compile(rf"NAME.*\n. +\d+ +{first_row}")
-        if not wanted.search(terminal.screen()):
-            sorts.append(timed(terminal, lambda keys=keys: terminal.type(keys), wanted))
+    for key, heading in [("i", "ID↓"), (">", "NAME↑"), (">", "USER↑"), ("P", "CPU↓"), ("M", "MEM↓")]:
+        sorts.append(timed(terminal, partial(terminal.type, key), heading))  # it is drawn with the new rows
         terminal.idle(0.3)
     return filters, sorts
 
@@ -173,13 +169,33 @@ def measure_corral(corral, count, peer):
     ]
 
 
+async def start_jobs(home):
+    """Sent down one connection in order, so job N is named liveN."""
+    client = await AsyncClient.connect(home)
+    launch = Launch(command=[b"sleep", b"infinity"], directory="/", environment=[])
+    for first in range(1, RUNNING + 1, 50):
+        ask = Ask(cpus=3, mem=8 << 30, time=7200)
+        requests = (Submit(launch=launch, ask=ask, name=f"live{n}") for n in range(first, first + 50))
+        await asyncio.gather(*map(client.call, requests))
+    client.close()
+
+
+def wait_until_settled(corral):
+    def settled():
+        return corral.json("status")["nodes_connected"] == 1000 and not corral.json(
+            "jobs", "state:launching,waiting"
+        )
+
+    wait_until(settled, timeout=300, every=1)
+
+
 def measure():
     peer = measure_turm()
-    with Corral("[cluster]\njobs_per_cpu = 16\n") as corral:
-        corral.up()
-        for number in range(1, RUNNING + 1):
-            corral.start("--name", f"live{number}", "--mem", "64M", "--", sys.executable, "-S", "-c", BURSTS)
-        add_held_jobs(corral, 10_000 - RUNNING)
-        figures = measure_corral(corral, 10_000, peer)
-        add_held_jobs(corral, 90_000)
+    with SimulatedNodes(1000) as nodes, Corral(nodes.config()) as corral:
+        wait_until_settled(corral.up())
+        asyncio.run(start_jobs(corral.home))
+        wait_until_settled(corral)
+        figures = measure_corral(corral, RUNNING, peer)
+        add_held_jobs(corral, 100_000 - RUNNING)
+        wait_until_settled(corral)
         return figures + measure_corral(corral, 100_000, {})

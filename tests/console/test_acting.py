@@ -175,6 +175,9 @@ async def test_the_palette_and_the_mouse_reach_actions(server):
             ("resume", ["13"]),
             ("suspend", ["13"]),
         ]
+        await console.click("x kill")
+        await console.click("n no")
+        await console.see(without=["Kill job"])
         await console.click("USER")
         await console.see("USER↑")
         await console.click("render", times=2)

@@ -105,6 +105,11 @@ async def test_finding_why_a_node_is_out_healing_it_and_returning_it_to_service(
         await console.see("u undrains it")
         await console.press("u")
         await console.see("Node local1  ● Alive ─")
+        await console.click("Timeline")
+        await console.press("z")
+        await console.see("looking into it", "scratch is gone", without=["runs on"])
+        await console.press("3")
+        await console.see("local2", without=["/suspected"])
     assert (cluster.node("local1")["state"], cluster.node("local1")["drained"]) == ("Alive", False)
 
 

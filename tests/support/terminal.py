@@ -10,9 +10,11 @@ import re
 import select
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -105,8 +107,12 @@ class Terminal:
 
     def exit_status(self):
         """None while the program runs; 128+N after signal N."""
-        status, signal = self._tmux("display -p '#{pane_dead_status},#{pane_dead_signal}'").split(",")
-        return int(status) if status else 128 + int(signal) if signal.isdigit() else None
+        with suppress(OSError):  # tmux 3.3 now and then misses the SIGCHLD
+            state, tmux_server = self._stat()[:2]
+            if state == "Z":
+                os.kill(int(tmux_server), signal.SIGCHLD)
+        status, number = self._tmux("display -p '#{pane_dead_status},#{pane_dead_signal}'").split(",")
+        return int(status) if status else 128 + int(number) if number.isdigit() else None
 
     def wait_for_exit(self, timeout=60):
         self.wait_for(lambda _: self.exit_status() is not None, timeout)
@@ -114,8 +120,7 @@ class Terminal:
 
     def cpu_seconds(self):
         """Of the program and of the children that it has waited for."""
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+        return sum(map(int, self._stat()[11:15])) / os.sysconf("SC_CLK_TCK")
 
     def rss(self):
         return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1]) * 1024
@@ -125,6 +130,9 @@ class Terminal:
         deadline = time.perf_counter() + seconds
         while (left := deadline - time.perf_counter()) > 0:
             self._line(left)
+
+    def _stat(self):
+        return Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
 
     def _tmux(self, command):
         self._client.stdin.write(command.encode() + b"\n")
