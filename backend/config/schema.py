@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from backend.config.attach import Attach
-from backend.config.health import Healing, Health, Notify
+from backend.config.health import Healing, Health, Notify, check_step_conditions
 from backend.config.history import History, Prometheus, Sensor
 from backend.config.ssh import Ssh
 from backend.config.values import Duration, Section
@@ -80,6 +80,9 @@ class Config(Section, kw_only=True):
     sensors: tuple[Sensor, ...] = ()
     prometheus: Prometheus = Prometheus()
     attach: Attach = Attach()
+
+    def __post_init__(self) -> None:
+        check_step_conditions(self.health, self.healing)
 
 
 class Settings:
