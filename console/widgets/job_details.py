@@ -49,10 +49,11 @@ class JobFacts(TextPane):
         ended = job.state in ENDED
         flags = [f"it {words.FLAG_MEANINGS.get(flag, flag)}" for flag in words.telling_flags(job)]
         limit = job.mem_limit and f"limit {words.size(job.mem_limit)}{' a node' * (len(job.nodes) > 1)}"
+        on_limit = f" (on reaching it: {detail.ask.on_limit})" * (self.desk.link.session.kind == "native")
         memory = listed(
             job.mem is not None and f"{words.size(job.mem)} now",
             job.mem_peak is not None and f"peak {words.size(job.mem_peak)}",
-            f"{limit} (on reaching it: {detail.ask.on_limit})" if limit else "no limit",
+            f"{limit}{on_limit}" if limit else "no limit",
         )
         cpu = listed(
             f"{job.cpus} asked" if job.cpu is None else f"{words.cores(job.cpu)} of {job.cpus} in use",

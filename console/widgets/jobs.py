@@ -74,7 +74,7 @@ COLUMNS: tuple[Column[JobRow], ...] = (
     Column("NAME", lambda job, _: plain(job.name), 12, 0, "name", most=32),
     Column("USER", lambda job, _: plain(job.user), 8, 2, "user", most=16),
     Column("QUEUE", lambda job, _: plain(job.queue, "dim"), 9, 9, "queue", most=16),
-    Column("STATE", lambda job, _: job_state(job), 12, 0, "state", most=28),
+    Column("STATE", lambda job, _: job_state(job), 17, 0, "state", most=28),
     Column("NODES", lambda job, _: plain(words.node_set(job.nodes)), 12, 4, "nodes", most=28),
     Column("CPU", _cpu, 8, 0, "cpu", number=True, largest_first=True),
     Column("", _cpu_trend, 10, 6),
