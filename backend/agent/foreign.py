@@ -26,7 +26,7 @@ _IN_CREATE_OR_DELETE = 0x100 | 0x200
 
 
 class _Tracked(NamedTuple):
-    identity: object  # changes when a controller is added, or the job is requeued to this node
+    identity: dict[str, int]  # changes when a controller is added, or the job is requeued to this node
     folders: dict[str, str]
     counters: Counters
 
@@ -126,10 +126,10 @@ class Foreign:
 
     def _track(self, label: str, folders: dict[str, str]) -> _Tracked:
         identity = {name: os.stat(path).st_ino for name, path in folders.items()}
-        if UNIFIED in folders:
-            identity["memory.stat"] = os.path.exists(f"{folders[UNIFIED]}/memory.stat")
+        if UNIFIED in folders and os.path.exists(f"{folders[UNIFIED]}/memory.stat"):
+            identity["memory.stat"] = 0
         known = self._jobs.get(label)
-        if known and known.identity == identity:
+        if known and identity.items() <= known.identity.items():  # fewer: it is being taken down
             return known
         if known:
             self._sampler.untrack(label)

@@ -37,7 +37,9 @@ def check(lab, client):
     act("resume")
     assert lab.state(id) == "RUNNING" and "frozen 0" in (cgroup / "user/cgroup.events").read_text()
     act("kill")
-    assert lab.state(id) == "CANCELLED" and not cgroup.exists()
+    assert lab.state(id) == "CANCELLED"
+    # Slurm 22.05 cannot remove a job's cgroup inside a cgroup namespace, so look for the process.
+    assert lab.attempt("pgrep", "-f", "^python3 -c held").returncode == 1
     print(f"sampled and controlled {cgroup.parent.name}")
 
 

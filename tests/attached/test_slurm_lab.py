@@ -169,6 +169,22 @@ def test_an_array_is_folded_and_actions_count_its_tasks(corral, lab):
     assert not lab.run("squeue", "-h")
 
 
+def test_single_waiting_tasks_are_held_released_and_given_time(corral, lab):
+    array = lab.submit("true", "--array=1-20", "--begin=now+1hour")
+
+    def tasks(pattern):
+        listed = lab.run("squeue", "-hr", "-o", "%K %r %l").splitlines()
+        return sorted(int(line.split()[0]) for line in listed if pattern in line)
+
+    assert "held (3 tasks)" in corral.cli("hold", f"{array}_[4-6]").stdout
+    assert tasks("JobHeld") == [4, 5, 6]
+    assert "released (1 task)" in corral.cli("resume", f"{array}_5").stdout
+    assert "cannot be resumed" in corral.cli("resume", f"{array}_9", status=1).stderr
+    assert tasks("JobHeld") == [4, 6]
+    corral.cli("set", f"{array}_2", "--time", "7m")
+    assert tasks(" 7:00") == [2]
+
+
 def test_heterogeneous_parts_are_distinct(corral, lab):
     id = lab.run("sbatch", "--parsable", "-n1", ":", "-n1", "--wrap", "sleep 600", user="alice").strip()
     corral.wait(f"{id}+1", "Running")
@@ -285,7 +301,7 @@ def test_unreadable_output_or_a_dead_controller_is_stale_data():
             lab.shell("kill $(cat /run/slurmctld.pid)")
             console.wait_for("Slurm's data is stale")
             assert corral.job(id)["state"] == "Running"
-            lab.shell("slurmctld")
+            lab.shell("slurmctld >/dev/null 2>&1")
             console.wait_until_gone("stale")
 
 
@@ -307,7 +323,7 @@ def test_a_node_without_ssh_shows_the_schedulers_data():
         lab.shell("kill $(cat /run/sshd-n2.pid)")
         id = start(corral.attach(), "sleep 600", "-w", "n2")
         node = wait_until(lambda: (node := corral.node("n2"))["link_error"] and node)
-        assert (node["state"], node["mem_total"]) == ("Alive", 2048 * MIB)
+        assert (node["state"], node["mem_total"]) == ("Alive", 1536 * MIB)
         assert corral.job(id)["cpu"] is None
         assert "no agent on n2" in corral.cli("suspend", id).stdout
 

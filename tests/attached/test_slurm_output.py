@@ -9,23 +9,26 @@ from hypothesis import strategies as st
 from backend.clusters.attached import ids
 from backend.clusters.attached.commands import Commands, Finished
 from backend.clusters.slurm.hostlists import hosts
-from backend.clusters.slurm.jobs import JobReader, job_table
+from backend.clusters.slurm.jobs import JobReader, by_label, job_table
 from backend.clusters.slurm.nodes import node_table, read_nodes
 from backend.model.errors import CorralError
 from backend.model.jobs import JobState
 from backend.model.nodes import NodeState
 from backend.model.nodesets import expand, fold
 
-JOB = dict(
-    JobArrayID="7", JobID="7", State="RUNNING", Reason="None", Name="fit", UserName="ana", UserID="1000",
-    Partition="main", SubmitTime="100", StartTime="110", EndTime="NONE", TimeLimit="1-02:03:00",
-    NumNodes="2", NumCPUs="3", NodeList="n[1-2]", BatchHost="n2", BatchFlag="1", RestartCnt="0",
-    exit_code="0", Command="(null)", WorkDir="/home/ana", StdOut="", Sluid="s431MBBDMC1G00", TimeUsed="0:05",
-) | {"tres-alloc": "cpu=3,mem=4096M,node=2,gres/gpumem=9G"}  # fmt: skip
-NODE = dict(
-    PartitionName="main", Available="up", PriorityTier="1", NodeList="n1", StateComplete="idle", CPUs="8",
-    Memory="2048", User="Unknown", TimeStamp="Unknown", Reason="none",
-)  # fmt: skip
+JOB = {
+    "JobArrayID": "7", "JobID": "7", "State": "RUNNING", "Reason": "None", "Name": "fit", "UserName": "ana",
+    "UserID": "1000", "Partition": "main", "SubmitTime": "100", "StartTime": "110", "EndTime": "NONE",
+    "TimeLimit": "1-02:03:00", "NumNodes": "2", "NumCPUs": "3", "NodeList": "n[1-2]", "BatchHost": "n2",
+    "BatchFlag": "1", "RestartCnt": "0", "exit_code": "0", "Command": "(null)", "WorkDir": "/home/ana",
+    "StdOut": "", "Sluid": "s431MBBDMC1G00", "TimeUsed": "0:05",
+    "tres-alloc": "cpu=3,mem=4096M,node=2,gres/gpumem=9G",
+}  # fmt: skip
+NODE = {
+    "PartitionName": "main", "Available": "up", "PriorityTier": "1", "NodeList": "n1",
+    "StateComplete": "idle", "CPUs": "8", "Memory": "2048", "User": "Unknown", "TimeStamp": "Unknown",
+    "Reason": "none",
+}  # fmt: skip
 
 
 def printed(table, *rows):
@@ -36,7 +39,8 @@ def printed(table, *rows):
 
 def listing(*changes, reader=None):
     table = job_table(with_sluid=True)
-    return (reader or JobReader()).read(table, printed(table, *(JOB | change for change in changes)))
+    output = printed(table, *(JOB | change for change in changes))
+    return by_label((reader or JobReader()).read(table, output))
 
 
 def job(**fields):

@@ -68,9 +68,7 @@ def follow_probe(lab, screens, number, id):
     shown = screens.show(name, "Running", "R", lambda: lab.run("scontrol", "release", id))
     started = float(wait_until(lambda: (folder / "start").exists() and (folder / "start").read_text()))
     delays["start"] = [max(0.001, at - started) for at in shown]
-    screens.corral.press("/")
-    screens.corral.type(name)
-    screens.corral.press("Enter")
+    screens.corral.press("Home")
     for step, (key, state, code) in enumerate([("s", "Suspended", "S"), ("r", "Running", "R")]):
         screens.idle(2.6 + 0.53 * number)
         pressed = time.time()
@@ -79,9 +77,6 @@ def follow_probe(lab, screens, number, id):
     screens.idle(3 + 0.41 * number)
     shown = screens.show(name, "Running", "R", (folder / "finish").touch, gone=True)
     delays["end"] = [at - float((folder / "end").read_text()) for at in shown]
-    screens.corral.press("Escape", "/")
-    screens.corral.type("probe")
-    screens.corral.press("Enter")
     return delays
 
 

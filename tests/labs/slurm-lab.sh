@@ -41,7 +41,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=256
 MaxJobCount=50000
-NodeName=n[1-2] NodeAddr=127.0.0.1 Port=[17001-17002] $hardware RealMemory=2048
+NodeName=n[1-2] NodeAddr=127.0.0.1 Port=[17001-17002] $hardware RealMemory=1536
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=spare Nodes=ALL
 ${LAB_CONF:-}

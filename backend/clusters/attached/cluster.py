@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from msgspec.structs import replace
-
 from backend.api.jobs import JobAction
 from backend.api.nodes import NodeAction
 from backend.api.request import Outcome
@@ -127,8 +125,7 @@ class AttachedCluster(Cluster):
             return [exact]
         if not ids.is_id(id):
             return [exact] if exact else []
-        parts = ((row, ids.shared(row.id, id)) for row in self._jobs.relatives(id))
-        rows = [replace(row, id=part, array_size=ids.task_count(part)) for row, part in parts if part]
+        rows = ids.parts(self._jobs.relatives(id), id)
         return rows or list(filter(None, [exact or self._jobs.labelled(id)]))
 
     def act_on_jobs(self, caller: Caller, jobs: list[Job], action: JobAction) -> AsyncIterator[Outcome]:

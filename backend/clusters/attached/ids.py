@@ -1,8 +1,12 @@
 """Job ids: 71, the array task 70_3, the folded tasks 70_[4-900%8], and the heterogeneous part 7+1."""
 
 import re
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
+from msgspec.structs import replace
+
+from backend.model.jobs import Job
 from backend.model.units import format_cpu_list
 
 MAX_TASK = 4_000_001  # Slurm's bound on MaxArraySize
@@ -30,7 +34,7 @@ def task_count(id: str) -> int:
 
 
 @lru_cache(maxsize=16)
-def _tasks(id: str) -> frozenset[int]:
+def tasks_of(id: str) -> frozenset[int]:
     return frozenset().union(*_spans(id)[:100_000])
 
 
@@ -40,16 +44,22 @@ def shared(row: str, asked: str) -> str | None:
         return row
     if "_" not in row or "_" not in asked or family(row) != family(asked):
         return None
-    common = _tasks(row) & _tasks(asked)
+    common = tasks_of(row) & tasks_of(asked)
     if not common:
         return None
-    return row if common == _tasks(row) else _of_tasks(family(row), common)
+    return row if common == tasks_of(row) else of_tasks(family(row), common)
+
+
+def parts(rows: Iterable[Job], asked: str) -> list[Job]:
+    """The rows that the id hits, each narrowed to the tasks that it names."""
+    hits = ((row, shared(row.id, asked)) for row in rows)
+    return [replace(row, id=id, array_size=task_count(id)) for row, id in hits if id]
 
 
 def plain(id: str) -> str:
     """Without a throttle or steps, which the commands do not accept."""
-    return _of_tasks(family(id), _tasks(id)) if id.endswith("]") else id
+    return of_tasks(family(id), tasks_of(id)) if id.endswith("]") else id
 
 
-def _of_tasks(number: str, tasks: frozenset[int]) -> str:
+def of_tasks(number: str, tasks: Collection[int]) -> str:
     return f"{number}_{min(tasks)}" if len(tasks) == 1 else f"{number}_[{format_cpu_list(tasks)}]"

@@ -39,6 +39,7 @@ _FROM = {
     "signal": {JobState.RUNNING},
     "set": STARTED | QUEUED,
 }
+_BY_TASK = ("hold", "resume", "set")  # a folded row does not show these of each task
 _ALREADY = {"suspend": FROZEN, "hold": {JobState.HOLD}}
 _DONE = {
     "suspend": "suspended",
@@ -57,6 +58,7 @@ class Order:
     rights: Rights
     action: JobAction
     why: str = ""
+    tasks: dict[str, list[Job]] = field(default_factory=dict)  # the waiting ones, by array
     outcomes: asyncio.Queue[Outcome | None] = field(default_factory=asyncio.Queue)
 
     def tell(self, job: Job, ok: bool, message: str, *, needs_force: bool = False) -> None:
@@ -84,7 +86,7 @@ class JobActions:
         task.result()
 
     async def _carry_out(self, order: Order, asked: list[Job]) -> None:
-        await self._read(asked, neighbours=order.action.verb == "resume" and not order.action.force)
+        await self._read(order, asked, neighbours=order.action.verb == "resume" and not order.action.force)
         jobs = [job for each in asked for job in self._eligible(order, each)]
         if order.action.verb == "resume" and not order.action.force:
             jobs = await self._without_clashes(order, jobs)
@@ -96,23 +98,27 @@ class JobActions:
         await self._verify(order, jobs, complaints)
         await logged
 
-    async def _read(self, jobs: list[Job], *, neighbours: bool = False) -> None:
+    async def _read(self, order: Order, jobs: list[Job], *, neighbours: bool = False) -> None:
         everything = neighbours and any(job.state in FROZEN for job in jobs)
         await self._poller.read_jobs(None if everything else {ids.family(job.id) for job in jobs})
+        if order.action.verb in _BY_TASK:
+            for array in {ids.family(job.id) for job in jobs if "_" in job.id and job.state in QUEUED}:
+                self._poller.allowance.spend(1)
+                order.tasks[array] = await self._scheduler.read_tasks(array)
 
-    def _now(self, job: Job) -> list[Job]:
+    def _now(self, order: Order, job: Job) -> list[Job]:
         """The rows that stand for it now: a folded array's tasks come apart as they start."""
         record = self._ledger.job(job.key) or job
-        folded = job.id.endswith("]") or (record.id != job.id and "~" not in record.id)
-        if not folded:
-            return [record]
-        rows = {row.key: row for row in (record, *self._agents.mirror.relatives(job.id))}
-        parts = ((row, ids.shared(row.id, job.id)) for row in rows.values())
-        return [replace(row, id=id, array_size=ids.task_count(id)) for row, id in parts if id]
+        rows = [record]
+        if job.id.endswith("]") or (record.id != job.id and "~" not in record.id):
+            relatives = {row.key: row for row in (record, *self._agents.mirror.relatives(job.id))}
+            rows = ids.parts(relatives.values(), job.id)
+        tasks = order.tasks.get(ids.family(job.id))
+        return [part for row in rows for part in (_unfold(row, tasks) if tasks else [row])]
 
     def _eligible(self, order: Order, asked: Job) -> list[Job]:
         verb, eligible = order.action.verb, []
-        rows = self._now(asked)
+        rows = self._now(order, asked)
         if not rows:
             order.tell(asked, False, "has ended")
         for job in rows:
@@ -153,7 +159,8 @@ class JobActions:
             if record and action.duration:
                 change.put_job(record.with_control(resume_at=change.now + action.duration))
 
-    def _reached(self, job: Job, action: JobAction) -> bool:
+    def _reached(self, order: Order, job: Job) -> bool:
+        action = order.action
         if action.verb == "requeue":
             successor = self._agents.mirror.labelled(job.labels[0])
             return successor is None or successor.key != job.key or "~" in successor.id
@@ -161,13 +168,12 @@ class JobActions:
         wanted: dict[str, Callable[[Job], bool]] = {
             "suspend": lambda row: row.state is JobState.SUSPENDED,
             "resume": lambda row: row.state not in FROZEN and row.state is not JobState.HOLD,
-            # squeue folds a held task back in, and lists both reasons
-            "hold": lambda row: row.state is JobState.HOLD or ("_" in row.id and "JobHeld" in row.reason),
+            "hold": lambda row: row.state is JobState.HOLD,
             "kill": lambda row: row.state in ENDED,
             "signal": lambda row: True,  # the scheduler keeps no trace of one
             "set": lambda row: row.ask.time == granted,
         }
-        return all(map(wanted[action.verb], self._now(job)))
+        return all(map(wanted[action.verb], self._now(order, job)))
 
     async def _verify(self, order: Order, waiting: list[Job], complaints: dict[str, str]) -> None:
         deadline, looks = time.monotonic() + PATIENCE, iter(_LOOKS)
@@ -177,7 +183,9 @@ class JobActions:
             trouble = ""
             try:
                 if not settled:
-                    await self._read([job for job in waiting if not self._is_up_to_nodes(job, order.action)])
+                    await self._read(
+                        order, [job for job in waiting if not self._is_up_to_nodes(job, order.action)]
+                    )
             except CorralError as error:
                 trouble = str(error)
             late = time.monotonic() > deadline
@@ -185,10 +193,10 @@ class JobActions:
             for job in waiting:
                 if job.id in complaints:
                     order.tell(job, False, f"{self._scheduler.name} refused: {complaints[job.id]}")
-                elif self._reached(job, order.action):
+                elif self._reached(order, job):
                     confirmations.append(self.background.spawn(self._confirm(order, job)))
-                elif late or self._is_hopeless(job, order.action):
-                    order.tell(job, False, self._unconfirmed(job, order.action, trouble))
+                elif late or self._is_hopeless(order, job):
+                    order.tell(job, False, self._unconfirmed(order, job, trouble))
                 else:
                     groups[job.state in FROZEN].append(job)
             waiting = groups[True] + groups[False]
@@ -196,35 +204,35 @@ class JobActions:
                 hurried = time.monotonic()
                 await self._scheduler.hurry(order.rights)
             if waiting:
-                await self._pause(next(looks, 1.0), waiting, order.action)
-                settled = all(self._reached(job, order.action) for job in waiting)
+                await self._pause(order, waiting, next(looks, 1.0))
+                settled = all(self._reached(order, job) for job in waiting)
         await asyncio.gather(*confirmations)
 
     def _is_up_to_nodes(self, job: Job, action: JobAction) -> bool:
         sighting = self._agents.mirror.sightings.get(job.labels[0])
         return action.verb == "suspend" and sighting is not None and sighting.job.state in FROZEN
 
-    def _is_hopeless(self, job: Job, action: JobAction) -> bool:
-        rows = self._now(job)
-        if action.verb == "hold":
+    def _is_hopeless(self, order: Order, job: Job) -> bool:
+        rows = self._now(order, job)
+        if order.action.verb == "hold":
             return all(row.state not in QUEUED for row in rows)
-        return action.verb != "requeue" and all(row.state in ENDED for row in rows)
+        return order.action.verb != "requeue" and all(row.state in ENDED for row in rows)
 
-    def _unconfirmed(self, job: Job, action: JobAction, trouble: str) -> str:
+    def _unconfirmed(self, order: Order, job: Job, trouble: str) -> str:
         name = self._scheduler.name
         if trouble:
             return f"{name} took the request, but its outcome is unknown: {trouble}"
-        now = next(iter(self._now(job)), job)
-        why = self._scheduler.explain_delay(now, action) or f"the job is {now.state} ({now.reason})"
+        now = next(iter(self._now(order, job)), job)
+        why = self._scheduler.explain_delay(now, order.action) or f"the job is {now.state} ({now.reason})"
         return f"{name} took the request, but it has not taken effect: {why}"
 
-    async def _pause(self, seconds: float, jobs: list[Job], action: JobAction) -> None:
+    async def _pause(self, order: Order, jobs: list[Job], seconds: float) -> None:
         """Cut short when an agent's news or a routine read settles the matter."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 if self._ledger.job(jobs[0].key):
-                    await self._ledger.wait_for(jobs[0].key, lambda _: self._reached(jobs[0], action))
-                if not all(self._reached(job, action) for job in jobs):
+                    await self._ledger.wait_for(jobs[0].key, lambda _: self._reached(order, jobs[0]))
+                if not all(self._reached(order, job) for job in jobs):
                     await asyncio.sleep(seconds)
 
     async def _confirm(self, order: Order, job: Job) -> None:
@@ -244,3 +252,17 @@ class JobActions:
         if verb in ("suspend", "resume") and (unwatched := self._agents.unwatched(job)):
             message += f", says {self._scheduler.name}; no agent on {fold(unwatched)} can confirm it"
         return order.tell(job, True, message)
+
+
+def _unfold(row: Job, tasks: list[Job]) -> list[Job]:
+    """A waiting array's row, split where its tasks differ."""
+    if row.state not in QUEUED:
+        return [row]
+    groups = defaultdict(list)
+    for task in tasks:
+        groups[task.state, task.ask.time].append(task)
+    folded = []
+    for first, *rest in groups.values():
+        id = ids.of_tasks(ids.family(row.id), [int(task.id.partition("_")[2]) for task in (first, *rest)])
+        folded.append(replace(first, key=row.key, id=id))
+    return ids.parts(folded, row.id)

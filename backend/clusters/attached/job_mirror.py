@@ -184,7 +184,8 @@ class JobMirror:
         self._log(change, type, job)
 
     def _log(self, change: Change, type: str, job: Job) -> None:
-        change.event(type, f"{job.state}: {job.reason}", job=job, nodes=job.nodes, actor=self._scheduler.kind)
+        message = job.reason if job.reason == job.state.lower() else f"{job.state}: {job.reason}"
+        change.event(type, message, job=job, nodes=job.nodes, actor=self._scheduler.kind)
 
 
 def _event_type(before: JobState, after: JobState) -> str | None:

@@ -37,14 +37,18 @@ class NodeMirror:
 
     def _record_nodes(self, reports: list[NodeReport], change: Change) -> None:
         news = defaultdict(list)
+        routine = set()  # power saving turns nodes off and on all day
         for report in reports:
             before = change.node(report.name)
             node = self._record_node(change, before or Node(name=report.name), report)
             for piece in _news(before, node, self._actor(report, by_hand=False)) if before else ():
                 news[piece].append(node.name)
+            if report.booting or self.reports.get(report.name, report).booting:
+                routine.add(report.name)
         for (type, message, actor), names in news.items():
             change.event(type, message, nodes=names, actor=actor)
-            change.notify("nodes changed state", f"{fold(names)}: {message}", nodes=names)
+            if told := set(names) - routine:
+                change.notify("nodes changed state", f"{fold(told)}: {message}", nodes=sorted(told))
 
     def _actor(self, report: NodeReport, *, by_hand: bool) -> str:
         if report.name in self.requests:

@@ -81,6 +81,10 @@ class Scheduler(ABC):
     async def read_job(self, number: str) -> Sightings:
         """The rows of one job, array or heterogeneous job."""
 
+    async def read_tasks(self, number: str) -> list[Job]:
+        """An array's waiting tasks, one by one."""
+        return []
+
     @abstractmethod
     async def read_nodes(self) -> tuple[list[NodeReport], list[Queue]]: ...
 

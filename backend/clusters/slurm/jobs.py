@@ -47,7 +47,7 @@ class JobReader:
     def __init__(self) -> None:
         self._known: dict[bytes, Sighting] = {}
 
-    def read(self, table: Table, output: bytes) -> Sightings:
+    def read(self, table: Table, output: bytes) -> list[Sighting]:
         now, known, rows = time.time(), self._known, {}
         for row in table.rows(output):
             lasting = row[: row.rfind(b"\0")]
@@ -56,7 +56,11 @@ class JobReader:
             except (ValueError, CorralError):
                 raise table.unreadable(row) from None
         self._known = rows
-        return {sighting.job.labels[0]: sighting for sighting in rows.values()}
+        return list(rows.values())
+
+
+def by_label(sightings: list[Sighting]) -> Sightings:
+    return {sighting.job.labels[0]: sighting for sighting in sightings}
 
 
 def _sighting(row: dict[str, str], now: float) -> Sighting:

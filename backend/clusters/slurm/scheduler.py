@@ -10,12 +10,12 @@ from backend.api.jobs import JobAction
 from backend.api.nodes import NodeAction
 from backend.clusters.attached import ids
 from backend.clusters.attached.commands import Commands, chunks
-from backend.clusters.attached.scheduler import NodeReport, Rights, Scheduler, Sightings
-from backend.clusters.slurm.jobs import JobReader, job_table
+from backend.clusters.attached.scheduler import NodeReport, Rights, Scheduler, Sighting, Sightings
+from backend.clusters.slurm.jobs import JobReader, by_label, job_table
 from backend.clusters.slurm.nodes import node_table, read_nodes
 from backend.clusters.slurm.table import Table
 from backend.model.errors import CorralError
-from backend.model.jobs import Job, JobState
+from backend.model.jobs import QUEUED, Job, JobState
 from backend.model.nodes import NodeState, Queue
 from backend.model.nodesets import expand
 from backend.model.units import parse_cpu_list
@@ -67,11 +67,17 @@ class Slurm(Scheduler):
     async def read_jobs(self, unfinished: Collection[str]) -> Sightings:
         table = await self._job_table()
         output = await self._commands.output(*self._squeue(table))
-        return await in_own_thread(lambda: self._reader.read(table, output))
+        return await in_own_thread(lambda: by_label(self._reader.read(table, output)))
 
     async def read_job(self, number: str) -> Sightings:
+        return by_label(await self._read_some(number))
+
+    async def read_tasks(self, number: str) -> list[Job]:
+        return [each.job for each in await self._read_some(number, "--array") if each.job.state in QUEUED]
+
+    async def _read_some(self, number: str, *options: str) -> list[Sighting]:
         table = await self._job_table()
-        finished = await self._commands.run(*self._squeue(table), f"--jobs={number}")
+        finished = await self._commands.run(*self._squeue(table), *options, f"--jobs={number}")
         if finished.status and "Invalid job id" not in finished.errors:
             raise CorralError(f"squeue failed: {finished.complaint}")
         return await in_own_thread(lambda: JobReader().read(table, finished.output))
@@ -98,9 +104,8 @@ class Slurm(Scheduler):
         others = [job for job in jobs if job.state is not JobState.HOLD or action.verb != "resume"]
         complaints: dict[str, str] = {}
         for verb, group in (("release", held), (action.verb, others)):
-            # scontrol misreads lists that mix plain ids with arrays' or heterogeneous jobs'.
-            alone = [[job] for job in group if not job.id.isdigit()]
-            for some in (*chunks([job for job in group if job.id.isdigit()], _AT_ONCE), *alone):
+            # Waiting jobs go first, or they would start in the place of those just killed.
+            for some in chunks(sorted(group, key=lambda job: job.state not in QUEUED), _AT_ONCE):
                 finished = await self._commands.run(*self._job_command(verb, some, action), rights=rights)
                 names = {job.id: (job.id, job.labels[0]) for job in some}
                 complaints |= finished.complaints(names)
