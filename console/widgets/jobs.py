@@ -2,10 +2,12 @@
 
 import shlex
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from backend.api.jobs import Grouping, GroupRow, JobRow, JobWindow, WatchGroups, WatchJobs
+from backend.model import filters
+from backend.model.errors import UsageError
 from backend.model.jobs import ENDED, JobState
 from console import words
 from console.actions import Handlers
@@ -76,7 +78,7 @@ COLUMNS: tuple[Column[JobRow], ...] = (
     Column("QUEUE", lambda job, _: plain(job.queue, "dim"), 9, 9, "queue", most=16),
     Column("STATE", lambda job, _: job_state(job), 17, 0, "state", most=28),
     Column("NODES", lambda job, _: plain(words.node_set(job.nodes)), 12, 4, "nodes", most=28),
-    Column("CPU", _cpu, 8, 0, "cpu", number=True, largest_first=True),
+    Column("CPU", _cpu, 15, 0, "cpu", most=15, number=True, largest_first=True),
     Column("", _cpu_trend, 10, 6),
     Column("MEM", _mem, 8, 0, "mem", number=True, largest_first=True),
     Column("", _mem_trend, 10, 10),
@@ -97,6 +99,14 @@ COLUMNS: tuple[Column[JobRow], ...] = (
 )
 
 
+@lru_cache(maxsize=8)
+def _sole_node(filter: str) -> str:
+    try:
+        return min(filters.sole_node(filters.parse(filter)), default="")
+    except UsageError:  # a server of another version has read it
+        return ""
+
+
 class JobsTable(WindowTable[JobRow]):
     noun = "job"
     filter_example = FILTER_EXAMPLE
@@ -109,6 +119,7 @@ class JobsTable(WindowTable[JobRow]):
         self.finished = False
         self._node = node
         self._cut = False
+        self._sole_node = ""
 
     def identity(self, row: JobRow) -> int:
         return row.key
@@ -117,13 +128,15 @@ class JobsTable(WindowTable[JobRow]):
         return job_target(row)
 
     def window_request(self, filter: str, **window: Any) -> WatchJobs:
-        return WatchJobs(
-            filter=f"node:{self._node} {filter}" if self._node else filter, finished=self.finished, **window
-        )
+        return WatchJobs(filter=self._whole_filter(filter), finished=self.finished, **window)
+
+    def _whole_filter(self, typed: str) -> str:
+        return f"node:{self._node} {typed}" if self._node else typed
 
     def receive(self, window: Window) -> None:
         self._cut = isinstance(window, JobWindow) and window.finished_cut
         super().receive(window)
+        self._sole_node = _sole_node(self._whole_filter(self.applied_filter))
 
     def opener(self, row: JobRow) -> Callable[[], None]:
         return partial(self.desk.navigator.open_job, row.id)
@@ -146,7 +159,8 @@ class JobsTable(WindowTable[JobRow]):
 
     def caption(self) -> Line:
         finished = "  with the latest finished" if self._cut else "  with finished"
-        return (*super().caption(), (finished * self.finished, "accent"))
+        shares = self._sole_node and self.total and f"  their use on {self._sole_node}"
+        return (*super().caption(), (shares or "", "dim"), (finished * self.finished, "accent"))
 
     def about(self, row: JobRow) -> Line:
         return job_note(row)

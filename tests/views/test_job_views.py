@@ -314,3 +314,18 @@ async def test_a_window_opens_while_the_database_is_away_and_fills_when_it_is_ba
             window = await until(windows)
             assert (keys(window), window.finished_cut) == ([1], True)
         assert keys(await until(windows, lambda window: not window.finished_cut)) == [1, 2]
+
+
+@pytest.mark.parametrize("node", ["n1", "N1"])
+async def test_a_list_of_one_nodes_jobs_ranks_them_by_what_they_use_there(stage, node):
+    await stage.put(make_job(1, on=("n1", "n2"), ask=Ask(mem=10 * G)), make_job(2))
+    stage.sample("n1", {1: (0.5, G), 2: (1, 3 * G)})
+    stage.sample("n2", {1: (1, 9 * G)})
+    stage.tick()
+
+    async def ranked(filter):
+        window = await stage.first(WatchJobs(filter=filter, sort="mem", descending=True))
+        return [(row.key, row.mem, row.cpu, row.cpus, row.mem_fraction) for row in window.rows]
+
+    assert await ranked(f"node:{node}") == [(2, 3 * G, 1, 1, None), (1, G, 0.5, 1, 0.1)]
+    assert await ranked("node:n[1-2]") == [(1, 10 * G, 1.5, 2, 0.9), (2, 3 * G, 1, 1, None)]

@@ -16,7 +16,7 @@ from backend.store.ledger import Ledger
 class Views:
     def __init__(self, rows: Rows, ledger: Ledger, telemetry: Telemetry, cluster: Cluster) -> None:
         self.pulse = pulse = Pulse()
-        self._orderings = orderings = Orderings(rows, ledger, cluster, pulse)
+        self._orderings = orderings = Orderings(rows, ledger, telemetry, cluster, pulse)
         jobs = JobViews(rows, ledger, telemetry, cluster, orderings, pulse)
         nodes = NodeViews(rows, ledger, telemetry, cluster, orderings, pulse, jobs.shown)
         summaries = Summaries(rows, ledger, cluster, orderings, pulse, nodes.table)

@@ -111,7 +111,10 @@ class JobViews:
         check_window(request.limit)
         terms = read_filter(request.filter)
         spec = Spec(terms, request.sort, request.descending, request.finished or asks_for_finished(terms))
-        offset = request.offset
+        offset, shares = request.offset, self._orderings.shares(spec)
+
+        def row(job: Job) -> JobRow:
+            return shares.row(job, self.shown(job)) if shares else self.shown(job)
 
         def look() -> JobWindow:
             nonlocal offset
@@ -123,7 +126,7 @@ class JobViews:
             return JobWindow(
                 total=len(ordering),
                 offset=start,
-                rows=[self.shown(job) for job in ordering.window(start, request.limit)],
+                rows=list(map(row, ordering.window(start, request.limit))),
                 anchor_at=at,
                 finished_cut=ordering.finished_cut,
             )

@@ -19,8 +19,10 @@ from backend.model.filters import Filter
 from backend.model.jobs import Job, JobState
 from backend.model.nodesets import natural_key
 from backend.server.rows import LIVE_COLUMNS, Column, Rows
+from backend.server.telemetry import Telemetry
 from backend.server.views.ordering import FINISHED_LIMIT, Ordering
 from backend.server.views.pulse import Pulse
+from backend.server.views.shares import NodeShares
 from backend.store.change import Change
 from backend.store.finished import Search
 from backend.store.ledger import Ledger
@@ -69,7 +71,10 @@ def _id_order(job: Job) -> float:
 
 
 class Orderings:
-    def __init__(self, rows: Rows, ledger: Ledger, cluster: Cluster, pulse: Pulse) -> None:
+    def __init__(
+        self, rows: Rows, ledger: Ledger, telemetry: Telemetry, cluster: Cluster, pulse: Pulse
+    ) -> None:
+        self._telemetry = telemetry
         self._ledger = ledger
         self._on_nodes = rows.on_nodes
         self._cluster = cluster
@@ -104,6 +109,11 @@ class Orderings:
             return list(filter(partial(self._cluster.may_see, viewer), jobs)) if viewer else jobs
 
         return select
+
+    def shares(self, spec: Spec) -> NodeShares | None:
+        """A list that keeps to one node shows, and is sorted by, what its jobs use there."""
+        node = filters.sole_node(spec.terms)
+        return NodeShares(self._telemetry, node) if node else None
 
     def get(self, spec: Spec, caller: Caller) -> Ordering:
         """Up to date until the next `await`."""
@@ -163,7 +173,8 @@ class Orderings:
             raise UsageError(f"jobs cannot be sorted by {sort[:40]!r}; they can by {', '.join(self._sorts)}")
         live = not LIVE_COLUMNS.isdisjoint([sort, *(term.column for term in spec.terms)])
         select = self.selector(spec.terms, caller)
-        value = self._sorts[sort]
+        shares = self.shares(spec)
+        value = (shares and shares.columns.get(sort)) or self._sorts[sort]
         kept = _Kept(
             Ordering(self._ledger, self._on_nodes, select, value, spec.descending, live, spec.finished)
         )
