@@ -103,17 +103,28 @@ async def _reconnect(home: Home) -> AsyncClient:
 
 
 async def _converse(client: AsyncClient, id: str, keyboard: _Keyboard) -> None:
+    """The terminal goes raw once the job runs or writes. Until then, Ctrl-C gives up."""
+    raw = asyncio.Event()
     with ExitStack() as restore:
 
-        async def inputs() -> AsyncIterator[Input]:
-            await _until_started(client, id)  # until then, Ctrl-C gives up
-            if os.isatty(0):
+        def go_raw() -> None:
+            if not raw.is_set() and os.isatty(0):
                 restore.callback(_restore_terminal, termios.tcgetattr(0))
                 tty.setraw(0, termios.TCSANOW)
+            raw.set()
+
+        async def watch() -> None:
+            await _until_started(client, id)
+            go_raw()
+
+        async def inputs() -> AsyncIterator[Input]:
+            await raw.wait()
             async for typed in keyboard.inputs():
                 yield typed
 
+        restore.callback(asyncio.create_task(watch()).cancel)
         async for output in client.stream(Attach(id=id, size=_size()), inputs()):
+            go_raw()
             sys.stdout.buffer.write(output.stdout + output.stderr)
             sys.stdout.buffer.flush()
 

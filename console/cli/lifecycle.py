@@ -56,7 +56,7 @@ def start_server(home: Home, config: Path | None, typed: Choices = NO_CHOICES) -
         if time.monotonic() > deadline:
             raise CorralError(f"the server (pid {server.pid}) is still starting; see its log in {home.logs}")
         time.sleep(POLL_SECONDS)
-    if status.server_pid == server.pid:
+    if status.server_pid == server.pid and status.nodes:  # a scheduler that never answered is not kept
         replace(choices, config=str(config) if config else None).remember(home)
     return status
 

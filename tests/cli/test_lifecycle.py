@@ -79,6 +79,7 @@ def test_systemd_accepts_the_unit(tmp_path):
 
 
 @needs_sshd
+@pytest.mark.lab
 def test_doctor_and_nodes_say_how_to_trust_an_unknown_host_key(corral):
     with SshNodes(1, trusted=False) as nodes:
         corral.configure(nodes.config())
@@ -100,6 +101,7 @@ def test_an_ordinary_user_runs_a_server_of_their_own(installed):
         corral.cli("doctor")
 
 
+@pytest.mark.lab
 def test_an_interactive_job_rides_out_a_restart(corral):
     corral.up()
     script = 'echo ready; read word; echo "got $word"; exit 4'
@@ -109,3 +111,12 @@ def test_an_interactive_job_rides_out_a_restart(corral):
         corral.up()
         out, error = session.communicate("more\n", PATIENCE)
     assert (session.returncode, "got more" in out, "Reconnected" in error) == (4, True, True)
+
+
+@pytest.mark.lab
+@pytest.mark.skipif(not shutil.which("squeue"), reason="needs Slurm's commands")
+def test_up_says_that_the_scheduler_does_not_answer_and_does_not_keep_it(corral):
+    started = corral.cli("up", "--attach", "slurm", environment={"SLURM_CONF": os.devnull})
+    assert "corral doctor" in started.stderr
+    corral.down()
+    assert corral.json("up")["kind"] == "native"

@@ -125,7 +125,7 @@ async def _examine_nodes(config: Config, home: Home) -> list[Finding]:
         return [Finding(subject="scheduler", status="warning", message=message)]
     nodes = expand(",".join(cluster.nodes) or "local")
     if cluster.transport == "local" or not cluster.nodes:
-        message = "on this machine; with the server running, this shows how jobs are contained"
+        message = "on this machine; tested once the server runs"
         return [Finding(subject=fold(nodes), status="ok", message=message)]
 
     from backend.fleet.probe import NOT_ROOT, probe

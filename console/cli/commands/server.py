@@ -4,7 +4,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from backend.api.server import ShowStatus, Status
+from backend.api.client import Client
+from backend.api.server import ShowStatus, Status, WatchSummary
 from backend.config.choices import Choices
 from backend.config.home import Home
 from backend.config.load import find, load
@@ -14,7 +15,7 @@ from console.cli.asking import call
 from console.cli.command import JSON, Argument, Options, command, flag
 from console.cli.lifecycle import start_server, status_of, stop_everything, stop_server
 from console.cli.machine import show_json
-from console.cli.terminal import note, progress, say, show_fields
+from console.cli.terminal import complain, note, progress, say, show_fields
 from console.cli.values import SCHEDULERS, count, one_of
 
 MAX_LOCAL_NODES = 256
@@ -48,7 +49,8 @@ def up(options: Options) -> None:
     config = find(home, options.config)
     if status := status_of(home):
         other_file = options.config and status.config != str(config)
-        if other_file or typed.as_options() not in ([], Choices.recall(home).as_options()):
+        other_nodes = typed.local_nodes not in (None, Choices.recall(home).local_nodes)
+        if other_file or other_nodes or typed.attach not in (None, status.kind):
             raise CorralError("the server is running with other options; run `corral down` first")
         state = "already running"
     else:
@@ -60,6 +62,9 @@ def up(options: Options) -> None:
     else:
         attached = "" if status.kind == "native" else f"attached to {status.kind}, "
         say(f"corral is {state} (pid {status.server_pid}): {attached}{_nodes_of(status)}")
+    with Client(home) as client:
+        if banner := next(client.stream(WatchSummary())).banner:
+            complain(f"{banner}\n`corral doctor` says more.")
     if status.nodes_connected < status.nodes:
         note("`corral doctor` says why a node is not connected.")
 
