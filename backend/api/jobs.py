@@ -155,6 +155,7 @@ class WatchJobs(Request[JobWindow], kw_only=True):
     """
 
     filter: str = ""
+    node: str | None = None  # only its jobs, shown and sorted by what they use there
     finished: bool = False
     sort: str = "key"  # a field of JobRow
     descending: bool = False

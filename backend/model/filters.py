@@ -305,9 +305,3 @@ def _amount(key: str, value: str, wrong: UsageError) -> tuple[str, float]:
     if number and value.isdigit() and key in ("exit", "cpus", "nodes"):
         return {"exit": "exit_status", "nodes": "node_count"}.get(key, key), int(value)
     raise wrong
-
-
-def sole_node(terms: Filter) -> frozenset[str]:
-    """The spellings of the one node that the filter keeps to, if there is one."""
-    named = [t.values for t in terms if isinstance(t, Overlaps) and t.column == "nodes" and not t.negated]
-    return next((names for names in named if len(set(map(str.lower, names))) == 1), frozenset())

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from backend.agent.samples import LOADS
 from backend.model.jobs import Job, Usage
 from backend.server import flags
-from backend.server.series import CPU, GAP, LIVE_SECONDS, MEM, Ring, Series, lay, total
+from backend.server.series import CPU, GAP, LIVE_SECONDS, MEM, Ring, Series, gaps, lay, total
 
 STALE_AFTER = 4.0  # seconds
 RECENT = 30  # seconds in a sparkline
@@ -167,7 +167,8 @@ class JobLive:
         """The total, second by second."""
         if len(self.job.shares) <= 1 and self.parts:
             return next(iter(self.parts.values())).ring.read(channel, start, end)
-        return self._sum().read(channel, start, end)
+        begin = max(start, min(end, int(self.job.started or 0)))  # before it ran, a gap rather than zero
+        return gaps(begin - start) + self._sum().read(channel, begin, end)
 
     def follow(self, job: Job) -> None:
         if job.state is not self.job.state or job.ask != self.job.ask:

@@ -2,12 +2,10 @@
 
 import shlex
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from backend.api.jobs import Grouping, GroupRow, JobRow, JobWindow, WatchGroups, WatchJobs
-from backend.model import filters
-from backend.model.errors import UsageError
 from backend.model.jobs import ENDED, JobState
 from console import words
 from console.actions import Handlers
@@ -99,14 +97,6 @@ COLUMNS: tuple[Column[JobRow], ...] = (
 )
 
 
-@lru_cache(maxsize=8)
-def _sole_node(filter: str) -> str:
-    try:
-        return min(filters.sole_node(filters.parse(filter)), default="")
-    except UsageError:  # a server of another version has read it
-        return ""
-
-
 class JobsTable(WindowTable[JobRow]):
     noun = "job"
     filter_example = FILTER_EXAMPLE
@@ -119,7 +109,6 @@ class JobsTable(WindowTable[JobRow]):
         self.finished = False
         self._node = node
         self._cut = False
-        self._sole_node = ""
 
     def identity(self, row: JobRow) -> int:
         return row.key
@@ -128,15 +117,11 @@ class JobsTable(WindowTable[JobRow]):
         return job_target(row)
 
     def window_request(self, filter: str, **window: Any) -> WatchJobs:
-        return WatchJobs(filter=self._whole_filter(filter), finished=self.finished, **window)
-
-    def _whole_filter(self, typed: str) -> str:
-        return f"node:{self._node} {typed}" if self._node else typed
+        return WatchJobs(filter=filter, node=self._node, finished=self.finished, **window)
 
     def receive(self, window: Window) -> None:
         self._cut = isinstance(window, JobWindow) and window.finished_cut
         super().receive(window)
-        self._sole_node = _sole_node(self._whole_filter(self.applied_filter))
 
     def opener(self, row: JobRow) -> Callable[[], None]:
         return partial(self.desk.navigator.open_job, row.id)
@@ -159,7 +144,7 @@ class JobsTable(WindowTable[JobRow]):
 
     def caption(self) -> Line:
         finished = "  with the latest finished" if self._cut else "  with finished"
-        shares = self._sole_node and self.total and f"  their use on {self._sole_node}"
+        shares = self._node and self.total and f"  use on {self._node}"
         return (*super().caption(), (shares or "", "dim"), (finished * self.finished, "accent"))
 
     def about(self, row: JobRow) -> Line:

@@ -220,7 +220,7 @@ class FixedServer:
                     banner=None,
                 )
             case jobs.WatchJobs():
-                on = request.filter.strip().removeprefix("node:")
+                on = request.node or request.filter.strip().removeprefix("node:")
                 rows = [
                     j
                     for j in self.jobs

@@ -1,5 +1,6 @@
 import asyncio
 import random
+import time
 from contextlib import AsyncExitStack
 from unittest.mock import Mock
 
@@ -10,6 +11,7 @@ from backend.api.jobs import JobRow, ListJobs, ShowJob, WatchGroups, WatchJobs
 from backend.model.errors import CorralError, UsageError
 from backend.model.filters import parse
 from backend.model.jobs import ENDED, Ask, Control, JobState, Usage
+from backend.server.series import GAP, MEM
 from backend.server.views import ordering, orderings
 from backend.server.views.orderings import Spec
 from backend.store import finished
@@ -316,16 +318,28 @@ async def test_a_window_opens_while_the_database_is_away_and_fills_when_it_is_ba
         assert keys(await until(windows, lambda window: not window.finished_cut)) == [1, 2]
 
 
-@pytest.mark.parametrize("node", ["n1", "N1"])
-async def test_a_list_of_one_nodes_jobs_ranks_them_by_what_they_use_there(stage, node):
+async def test_a_list_of_one_nodes_jobs_ranks_them_by_what_they_use_there(stage):
     await stage.put(make_job(1, on=("n1", "n2"), ask=Ask(mem=10 * G)), make_job(2))
     stage.sample("n1", {1: (0.5, G), 2: (1, 3 * G)})
     stage.sample("n2", {1: (1, 9 * G)})
     stage.tick()
 
-    async def ranked(filter):
-        window = await stage.first(WatchJobs(filter=filter, sort="mem", descending=True))
+    async def ranked(**request):
+        window = await stage.first(WatchJobs(sort="mem", descending=True, **request))
         return [(row.key, row.mem, row.cpu, row.cpus, row.mem_fraction) for row in window.rows]
 
-    assert await ranked(f"node:{node}") == [(2, 3 * G, 1, 1, None), (1, G, 0.5, 1, 0.1)]
-    assert await ranked("node:n[1-2]") == [(1, 10 * G, 1.5, 2, 0.9), (2, 3 * G, 1, 1, None)]
+    assert await ranked(node="n1") == [(2, 3 * G, 1, 1, None), (1, G, 0.5, 1, 0.1)]
+    assert await ranked(node="n2") == [(1, 9 * G, 1, 1, 0.9)]
+    assert await ranked(filter="node:n1") == [(1, 10 * G, 1.5, 2, 0.9), (2, 3 * G, 1, 1, None)]
+
+
+async def test_a_job_on_several_nodes_has_no_samples_from_before_it_started(stage):
+    for node in ("n1", "n2"):
+        stage.sample(node, {})
+    now = int(time.time())
+    await stage.put(make_job(1, on=("n1", "n2"), started=now - 5))
+    for node in ("n1", "n2"):
+        stage.sample(node, {1: (1, G)})
+    values = stage.telemetry.job(1).read(MEM, now - 60, now)
+    assert len(values) == 60
+    assert set(values[:55]) == {GAP}

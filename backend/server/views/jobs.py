@@ -22,13 +22,14 @@ from backend.api.jobs import (
 from backend.clusters.base import Cluster
 from backend.model.callers import Caller
 from backend.model.errors import CorralError
-from backend.model.filters import asks_for_finished, must_be_exact
+from backend.model.filters import Overlaps, asks_for_finished, must_be_exact
 from backend.model.jobs import ON_NODES, QUEUED, Job, Task
 from backend.server.routes import Call, Routes
 from backend.server.rows import Rows
 from backend.server.telemetry import Telemetry
 from backend.server.views.orderings import Orderings, Spec, read_filter
 from backend.server.views.pulse import BRISK, CALM, Pulse, check_window, window_offset
+from backend.server.views.shares import NodeShares
 from backend.store.change import Change
 from backend.store.finished import PAGE, Search
 from backend.store.ledger import Ledger
@@ -109,9 +110,12 @@ class JobViews:
 
     async def _watch(self, call: Call, request: WatchJobs) -> AsyncIterator[JobWindow]:
         check_window(request.limit)
-        terms = read_filter(request.filter)
-        spec = Spec(terms, request.sort, request.descending, request.finished or asks_for_finished(terms))
-        offset, shares = request.offset, self._orderings.shares(spec)
+        terms, node = read_filter(request.filter), request.node
+        if node:
+            terms = (Overlaps("nodes", frozenset([node])), *terms)
+        finished = request.finished or asks_for_finished(terms)
+        spec = Spec(terms, request.sort, request.descending, finished, node)
+        offset, shares = request.offset, NodeShares(self._telemetry, node) if node else None
 
         def row(job: Job) -> JobRow:
             return shares.row(job, self.shown(job)) if shares else self.shown(job)

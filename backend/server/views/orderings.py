@@ -41,6 +41,7 @@ class Spec(NamedTuple):
     sort: str = "key"
     descending: bool = False
     finished: bool = False
+    node: str | None = None  # sorted by what is used there
 
 
 @dataclass
@@ -110,11 +111,6 @@ class Orderings:
 
         return select
 
-    def shares(self, spec: Spec) -> NodeShares | None:
-        """A list that keeps to one node shows, and is sorted by, what its jobs use there."""
-        node = filters.sole_node(spec.terms)
-        return NodeShares(self._telemetry, node) if node else None
-
     def get(self, spec: Spec, caller: Caller) -> Ordering:
         """Up to date until the next `await`."""
         kept = self._keep(spec, caller)
@@ -173,8 +169,7 @@ class Orderings:
             raise UsageError(f"jobs cannot be sorted by {sort[:40]!r}; they can by {', '.join(self._sorts)}")
         live = not LIVE_COLUMNS.isdisjoint([sort, *(term.column for term in spec.terms)])
         select = self.selector(spec.terms, caller)
-        shares = self.shares(spec)
-        value = (shares and shares.columns.get(sort)) or self._sorts[sort]
+        value = (self._sorts | (NodeShares(self._telemetry, spec.node).columns if spec.node else {}))[sort]
         kept = _Kept(
             Ordering(self._ledger, self._on_nodes, select, value, spec.descending, live, spec.finished)
         )

@@ -15,9 +15,9 @@ _UNSAMPLED = Part()
 
 
 class NodeShares:
-    def __init__(self, telemetry: Telemetry, spellings: frozenset[str]) -> None:
+    def __init__(self, telemetry: Telemetry, node: str) -> None:
         self._telemetry = telemetry
-        self._spellings = spellings
+        self._node = node
         self.columns: dict[str, Column] = {
             "cpu": lambda job: self._part(job).cpu,
             "mem": lambda job: self._part(job).mem,
@@ -30,7 +30,7 @@ class NodeShares:
             return whole
         ring, end = self._part(job).ring, int(time.time())
         cpu, mem = (map(shown, ring.read(channel, end - RECENT, end)) for channel in (CPU, MEM))
-        named = next(share.cpus for share in job.shares if share.node in self._spellings)
+        named = next(share.cpus for share in job.shares if share.node == self._node)
         return replace(
             whole,
             cpus=len(named) or job.cpu_count // len(job.shares),
@@ -41,8 +41,7 @@ class NodeShares:
 
     def _part(self, job: Job) -> Part:
         live = self._telemetry.job(job.key) if job.state in ON_NODES else None
-        parts = live.parts if live else {}
-        return next((parts[name] for name in self._spellings if name in parts), _UNSAMPLED)
+        return live.parts.get(self._node, _UNSAMPLED) if live else _UNSAMPLED
 
     def _mem_fraction(self, job: Job) -> float | None:
         used = self._part(job).mem
