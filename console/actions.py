@@ -62,7 +62,7 @@ _ACTIONS = (
     Action("search-next", _OUTPUT, "n", "Next match", "next"),
     Action("search-previous", _OUTPUT, "N", "Previous match"),
     Action("follow", _OUTPUT, "f", "Follow the end", "follow"),
-    Action("back", _APP, "escape", "Go back, or clear marks and the filter", "back"),
+    Action("back", _APP, "escape", "Go back, or clear marks and the filter"),
     Action("next-pane", _APP, "tab", "Next pane", "pane"),
     Action("palette", _APP, ": ctrl+p", "Find an action by name", "commands"),
     Action("maximise", _APP, "z", "Maximise the pane, or restore it", "maximise"),

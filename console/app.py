@@ -172,7 +172,8 @@ class Console(App[None], inherit_bindings=False):
             for action in ACTIONS.values()
             if action.group is group is not Group.MOVE and action.id in offered and action.id != "palette"
         ]
-        self.desk.show(Picker("Actions", choices), self.perform)
+        advice = "Select a job, node or queue to get its actions."
+        self.desk.show(Picker("Actions", choices, advice), self.perform)
 
     def _switch_theme(self) -> None:
         self.desk.set_theme("light" if self.desk.theme == "dark" else "dark")
@@ -195,6 +196,10 @@ class Console(App[None], inherit_bindings=False):
 
     def open_job(self, job_id: str, moment: float | None = None, output: bool = False) -> None:
         self._open_view(JobView(self.desk, job_id, moment, output))
+
+    def reopen_job(self, job_id: str) -> None:
+        self._close_view()
+        self.open_job(job_id)
 
     def open_node(self, name: str, moment: float | None = None) -> None:
         self._open_view(NodeView(self.desk, name, moment))

@@ -30,7 +30,7 @@ DRAINED_SIGN = "▽"
 
 FLAG_MEANINGS = {
     "idle": "holds CPUs but uses almost none",
-    "underused": "uses a small part of its CPUs",
+    "underused": "uses under half of its CPUs",
     "near-limit": "is close to its memory limit",
     "at-limit": "has reached its memory limit",
     "unbalanced": "works much harder on some nodes than on others",
@@ -105,9 +105,10 @@ def reason(job: JobRow) -> str:
 
 
 def telling_flags(job: JobRow) -> list[str]:
-    """Without those that another implies."""
+    """Without those that another implies. Nor is `underused` news of a job that could not ask for less."""
     implied = {"underused": "idle", "near-limit": "at-limit"}
-    return [flag for flag in job.flags if implied.get(flag) not in job.flags]
+    telling = [flag for flag in job.flags if implied.get(flag) not in job.flags]
+    return [flag for flag in telling if flag != "underused" or job.cpus > 1]
 
 
 def flags(job: JobRow) -> str:

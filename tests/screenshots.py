@@ -37,7 +37,7 @@ async def take_all(home, folder):
     async def shoot(console, name, *wanted):
         await console.see(*wanted, without=["Loading…"])
         await asyncio.sleep(1.5)
-        for private in (str(FOLDER.parent), sys.prefix):
+        for private in (str(FOLDER.parent), sys.prefix, os.environ["HOME"]):
             assert private not in console.screen(), f"{name} would show {private}"
         save_png(console.strips(), folder / f"{name}.png")
         print(folder / f"{name}.png")
@@ -87,6 +87,7 @@ def main():
     os.environ.pop("NO_COLOR", None)
     options.folder.mkdir(exist_ok=True)
     with demo_cluster() as home:
+        os.environ["HOME"] = str(home.path)  # so that the jobs' folder reads ~/work
         asyncio.run(gather_history(home, options.seconds))
         asyncio.run(take_all(home, options.folder))
 

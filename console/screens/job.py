@@ -40,6 +40,10 @@ class JobView(View):
 
     def _receive(self, detail: JobDetail) -> None:
         job, before = detail.row, self._facts.detail
+        if before and job.state in ENDED and before.row.id != job.id:
+            # A scheduler gave the id to a later run, whose graphs and output must not appear here.
+            self.desk.navigator.reopen_job(job.id)
+            return
         self._facts.detail = detail
         self._steps.load(detail.tasks)
         self._processes.set_running(job.state in STARTED)

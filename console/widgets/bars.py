@@ -147,15 +147,16 @@ class Footer(Canvas):
         return line, partial(self.desk.navigator.perform, action_id)
 
     def draw(self) -> list[Line]:
-        pinned = [self._button("help", "help"), self._button("quit", "quit")]
-        edge = room = self.area.width - sum(length(line) for line, _ in pinned)
         live, parts = self._live(), []
+        pinned = [self._button(name, name) for name in ("back", "help", "quit") if name in live]
+        edge = room = self.area.width - sum(length(line) for line, _ in pinned)
         for action in ACTIONS.values():
             if action.label and action.id in live:
                 button = self._button(action.id, action.label)
-                if length(button[0]) <= room:
-                    parts.append(button)
-                    room -= length(button[0])
+                room -= length(button[0])
+                if room < 0:
+                    break
+                parts.append(button)
         return [
             tinted(apart(self.buttons(0, 0, parts), self.buttons(edge, 0, pinned), self.area.width), "band")
         ]

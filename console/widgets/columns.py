@@ -8,7 +8,7 @@ from console import words
 from console.spans import Line, bar
 
 Row = TypeVar("Row")
-ROOMY = 110  # from this width on, columns are two cells apart
+ROOMY = 110  # from this width on, columns are two cells apart even if some must be left out
 EXTRA = 8  # from this rank on, a column waits until the others' text is whole, or READABLE
 READABLE = 40
 
@@ -27,8 +27,8 @@ class Column(Generic[Row]):
     largest_first: bool = False
 
 
-def gap_at(width: int) -> int:
-    return 2 if width >= ROOMY else 1
+def gap_between(columns: Sequence[Column[Row]], width: int) -> int:
+    return 2 if width >= min(ROOMY, sum(column.width + 2 for column in columns)) else 1
 
 
 def share_width(
@@ -37,7 +37,7 @@ def share_width(
     """The columns that fit, in order, with their widths. `widest` is the longest text seen in each."""
     wanted = {c: min(c.most, max(widest.get(c, 0), len(c.title) + 1)) if c.most else c.width for c in columns}
     given: dict[Column[Row], int] = {}
-    gap = gap_at(width)
+    gap = gap_between(columns, width)
     spare = width + gap
     ranked = sorted(columns, key=lambda column: column.rank)
     usual, extras = [c for c in ranked if c.rank < EXTRA], [c for c in ranked if c.rank >= EXTRA]

@@ -185,17 +185,46 @@ class Choice(Generic[Answer]):
     aside: str = ""
 
 
-class Picker(Box[Answer]):
-    """A list that narrows as you type."""
+class Entry(Box[Answer]):
+    """A box that is typed into, with one current row."""
 
     editor: Editor
+    _at = 0
+
+    def submit(self) -> None:
+        raise NotImplementedError
+
+    def step(self, key: str) -> int:
+        return {"tab": 1, "ctrl+n": 1, "shift+tab": -1, "ctrl+p": -1}.get(key) or super().step(key)
+
+    def go_to(self, at: int) -> None:
+        raise NotImplementedError
+
+    def keep_in_view(self) -> int:
+        return self._at
+
+    def press(self, key: str) -> None:
+        if key in CANCEL:
+            self.close(None)
+        elif key == "enter":
+            self.submit()
+        elif step := self.step(key):
+            self.go_to(self._at + step)
+        else:
+            self.editor.press(key)
+            self.edited()
+
+
+class Picker(Entry[Answer]):
+    """A list that narrows as you type. `advice` is for when nothing is left of it."""
+
     widest = 70
 
-    def __init__(self, title: str, choices: Sequence[Choice[Answer]]) -> None:
+    def __init__(self, title: str, choices: Sequence[Choice[Answer]], advice: str = "") -> None:
         super().__init__(title, key_hints(("↑↓", "choose"), ("enter", "go"), ("esc", "cancel")))
         self.editor = Editor()
         self._choices = self._matches = choices
-        self._at = 0
+        self._advice = advice
 
     def edited(self) -> None:
         typed = self.editor.text.lower().strip()
@@ -209,21 +238,13 @@ class Picker(Box[Answer]):
     def rows(self, width: int) -> Sequence[Line]:
         lines = [apart(((c.text, ""),), ((c.aside, "accent"),), width) for c in self._matches]
         chosen = [tinted(line, "cursor") if at == self._at else line for at, line in enumerate(lines)]
-        return chosen or [(("Nothing matches.", "dim"),)]
+        return chosen or [((f"Nothing matches. {self._advice}", "dim"),)]
 
-    def keep_in_view(self) -> int:
-        return self._at
+    def go_to(self, at: int) -> None:
+        self._at = max(0, min(at, len(self._matches) - 1))
 
-    def press(self, key: str) -> None:
-        if key in CANCEL:
-            self.close(None)
-        elif key == "enter":
-            self._choose(self._at)
-        elif step := self.step(key) or {"tab": 1, "ctrl+n": 1, "shift+tab": -1, "ctrl+p": -1}.get(key, 0):
-            self._at = max(0, min(self._at + step, len(self._matches) - 1))
-        else:
-            self.editor.press(key)
-            self.edited()
+    def submit(self) -> None:
+        self._choose(self._at)
 
     def click_row(self, y: int) -> None:
         if 0 <= y - 3 < self._room:
@@ -257,10 +278,8 @@ class Values(dict[str, str]):
         return value
 
 
-class Form(Box[Answer]):
+class Form(Entry[Answer]):
     """`build` makes the answer from what was typed, or raises an error, which keeps the form open."""
-
-    editor: Editor
 
     def __init__(self, title: str, fields: Sequence[Field], build: Callable[[Values], Answer]) -> None:
         several = [("tab", "next field")] * (len(fields) > 1)
@@ -268,9 +287,9 @@ class Form(Box[Answer]):
         self._fields, self._build = fields, build
         self._editors = [Editor(field.text) for field in fields]
         self.error = ""
-        self._go_to(0)
+        self.go_to(0)
 
-    def _go_to(self, at: int) -> None:
+    def go_to(self, at: int) -> None:
         self._at = at % len(self._fields)
         self.editor = self._editors[self._at]
 
@@ -290,20 +309,7 @@ class Form(Box[Answer]):
                 lines.append(((label, ""), (editor.text, "bold") if editor.text else (field.example, "dim")))
         return [*lines, ()]
 
-    def keep_in_view(self) -> int:
-        return self._at
-
-    def press(self, key: str) -> None:
-        if key in CANCEL:
-            self.close(None)
-        elif key == "enter":
-            self._submit()
-        elif step := {"tab": 1, "down": 1, "shift+tab": -1, "up": -1}.get(key):
-            self._go_to(self._at + step)
-        else:
-            self.editor.press(key)
-
-    def _submit(self) -> None:
+    def submit(self) -> None:
         typed = zip(self._fields, self._editors, strict=True)
         try:
             answer = self._build(Values({field.label: editor.text.strip() for field, editor in typed}))
@@ -315,4 +321,4 @@ class Form(Box[Answer]):
     def click_row(self, y: int) -> None:
         at = self.top + y - 1 - len(self._errors)
         if 0 <= at < len(self._fields):
-            self._go_to(at)
+            self.go_to(at)

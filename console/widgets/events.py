@@ -26,7 +26,7 @@ def _subject(event: Event, _: int) -> Line:
 
 COLUMNS: tuple[Column[Event], ...] = (
     Column("TIME", lambda event, _: plain(words.moment(event.time), "dim"), 13, 2, most=13),
-    Column("EVENT", lambda e, _: plain(e.type, "bad" if _BAD.search(e.type) else "accent"), 32, 8, most=32),
+    Column("EVENT", lambda e, _: plain(e.type, "bad" if _BAD.search(e.type) else "accent"), 16, 3, most=32),
     Column("ABOUT", _subject, 10, 1, most=20),
     Column("BY", lambda event, _: plain(event.actor, "dim"), 8, 9, most=16),
     Column("MESSAGE", lambda event, _: plain(event.message), 24, 0, most=400),
@@ -101,7 +101,7 @@ class EventsTable(ListTable[Event]):
 
     def position(self) -> Line:
         opens = self.active and self.selected is not None and self.opener(self.selected)
-        return ((self.desk.hint("open", "graphs then"), "dim"),) if opens else ()
+        return ((self.desk.hint("open", "graphs at that time"), "dim"),) if opens else ()
 
     def nothing(self) -> list[str]:
         if self._node:

@@ -1,5 +1,6 @@
 """The facts, processes and steps of one job."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -42,6 +43,12 @@ class JobFacts(TextPane):
         job = self.detail.row
         return joined([((job.name, "bold"),), job_state(job), ((job.user, ""),), ((job.queue, "dim"),)])
 
+    def _short(self, path: str | None) -> str:
+        home = os.environ.get("HOME", "").rstrip("/")
+        if path and home and not self.desk.host and f"{path}/".startswith(f"{home}/"):
+            return "~" + path.removeprefix(home)
+        return path or ""
+
     def text(self, width: int) -> list[Line]:
         if self.detail is None:
             return []
@@ -74,6 +81,8 @@ class JobFacts(TextPane):
         ]
         used = words.efficiency(detail.efficiency)
         exit_status = job.exit_status is not None and f"status {words.exit_status(job.exit_status)}"
+        if exit_status and job.reason.endswith(exit_status):
+            exit_status = False
         return [
             *fact("Why", words.reason(job), width, "bad bold" if job.state is JobState.ERROR else "bold"),
             *fact(
@@ -93,8 +102,8 @@ class JobFacts(TextPane):
                 "When", listed(*(at and f"{what} {words.moment(at)}" for what, at in moments.items())), width
             ),
             *fact("Command", (detail.command or "")[:2000], width),
-            *fact("Folder", detail.directory or "", width),
-            *fact("Output", detail.output or "", width),
+            *fact("Folder", self._short(detail.directory), width),
+            *fact("Output", self._short(detail.output), width),
         ]
 
 

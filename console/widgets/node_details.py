@@ -63,10 +63,11 @@ class NodeFacts(TextPane):
             full = None if node.mem is None else node.mem / node.mem_total
             used = f"  {words.size(node.mem)} of {words.size(node.mem_total)}"
             lines.append((("Memory   ", "dim"), *gauge(full, 17, "mem"), (used, "")))
+        contains = node.containment and f"containment: {node.containment}"
         devices = [device.name for device in detail.hardware.devices] if detail.hardware else []
         return [
             *lines,
-            *fact("Agent", listed(node.stale and "not answering", node.containment), width),
+            *fact("Agent", listed(node.stale and "not answering", contains), width),
             *fact("Lacks", listed(*node.lacks), width),
             *fact("Devices", listed(*devices), width),
         ]

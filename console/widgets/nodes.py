@@ -12,7 +12,7 @@ from console.desk import Desk
 from console.link import Feed
 from console.operations.nodes import NODE_OPERATIONS, QUEUE_OPERATIONS, node_target
 from console.operations.targets import Target, bind
-from console.spans import Line, Span
+from console.spans import Line, Span, joined
 from console.widgets.columns import Column, gauge, number_column, plain
 from console.widgets.sources import ListTable, WindowTable
 
@@ -100,6 +100,12 @@ class NodesTable(WindowTable[NodeRow]):
 
     def about(self, row: NodeRow) -> Line:
         return node_note(row)
+
+    def position(self) -> Line:
+        """The way to the node that is short of memory, for which the footer has no room."""
+        offered = self.active and self.sort != "mem" and self.total and not self.footnote()
+        hint = self.desk.hint("sort-memory", "sorts by memory") if offered else ""
+        return joined(filter(None, [((hint, "dim"),) * bool(hint), super().position()]))
 
     def nothing(self) -> list[str]:
         return ["No nodes.", "List them under [cluster] in corral.toml; `corral init` writes one."]

@@ -9,7 +9,7 @@ from console.actions import Handlers
 from console.desk import Desk
 from console.operations.targets import Selection, Target
 from console.spans import Line, Span, clip, fit, length, tinted
-from console.widgets.columns import Column, Row, gap_at, share_width
+from console.widgets.columns import Column, Row, gap_between, share_width
 from console.widgets.dialogs import Choice, Picker, Prompt
 from console.widgets.pane import Scroller, centred, scroll_thumb
 
@@ -246,7 +246,7 @@ class Table(Scroller, Generic[Row]):
 
     @property
     def _gap(self) -> Span:
-        return " " * gap_at(self.inner.width - self.markable), ""
+        return " " * gap_between(self.columns, self.inner.width - self.markable), ""
 
     def _heading(self) -> Line:
         parts = []

@@ -136,6 +136,30 @@ async def test_running_changing_entering_and_signalling_a_job(cluster, monkeypat
         await console.see("✗ Error")
 
 
+async def test_holding_and_releasing_a_waiting_job(cluster):
+    cluster.cli("queue", "stop", "default")
+    job = cluster.run("--name", "patient", "--", "sleep", "600")
+    async with open_console(cluster.home) as console:
+        await only(console, "patient", "patient", "○ Waiting")
+        await console.press("w")
+        await console.see(row("patient", "◇ Hold"))
+        await asyncio.to_thread(cluster.cli, "queue", "start", "default")
+        assert cluster.job(job)["state"] == "Hold"
+        await console.press("r")
+        await console.see(row("patient", "● Running"))
+    cluster.cli("kill", job)
+
+
+async def test_posting_an_event_asks_first_and_its_rule_takes_the_node_out(cluster):
+    async with open_console(cluster.home, (160, 50)) as console:
+        await console.press("6", "ctrl+e", *"prologue_error", "tab", "tab", *"local2", "tab", *"fan", "enter")
+        await console.see("may end its job", row("│   local2"))
+        assert cluster.node("local2")["state"] == "Alive"
+        await console.press("y")
+        await console.see(row("PROLOGUE_ERROR", "local2", "fan"), "local2 suspected")
+    cluster.cli("node", "state", "local2", "alive")
+
+
 async def test_node_and_queue_actions(cluster):
     async with open_console(cluster.home, (160, 50)) as console:
         await console.press("3")
