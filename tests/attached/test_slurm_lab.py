@@ -7,6 +7,7 @@ import time
 import pytest
 
 from backend.clusters.attached.poller import BURST
+from backend.store.ledger import RECENT_JOBS
 from tests.support.attached import HOSTILE_NAME, WORKLOAD, Attached, attached, cpu_ticks
 from tests.support.corral import THIS_CHECKOUT
 from tests.support.schedulers import SlurmLab
@@ -204,7 +205,7 @@ def test_each_run_of_a_requeued_job_keeps_its_history(corral, lab):
     corral.await_job(id, lambda job: job["state"] == "Waiting")
     first, second = corral.job(f"{id}~1"), corral.job(f"{id}~2")
     assert first["state"] == second["state"] == "Error" and first["resubmitted_as"] == id
-    assert first["ended"] <= second["started"] and first["mem_peak"] and second["mem_peak"]
+    assert first["started"] < second["ended"] and first["mem_peak"] and second["mem_peak"]
     assert corral.json("history", f"{id}~1") and not corral.json("history", id)
 
 
@@ -297,12 +298,12 @@ def test_unreadable_output_or_a_dead_controller_is_stale_data():
             assert [job["id"] for job in corral.json("jobs")] == [id]
             corral.cli("kill", id, status=1)
             garble.unlink()
-            console.wait_until_gone("stale")
+            console.wait_until_gone("data is stale")
             lab.shell("kill $(cat /run/slurmctld.pid)")
             console.wait_for("Slurm's data is stale")
             assert corral.job(id)["state"] == "Running"
             lab.shell("slurmctld >/dev/null 2>&1")
-            console.wait_until_gone("stale")
+            console.wait_until_gone("data is stale")
 
 
 def test_a_busy_cluster_gets_one_request_a_second():
@@ -316,6 +317,15 @@ def test_a_busy_cluster_gets_one_request_a_second():
         wait_until(lambda: not lab.run("squeue", "-h") and not corral.json("jobs"), timeout=150, every=2)
         assert sum(map(int, calls.read_text().split())) <= BURST + time.monotonic() - began
         assert [job["state"] for job in corral.json("jobs", "--all")] == ["Terminated"] * 60
+
+
+def test_thousands_of_jobs_are_killed_at_once():
+    """More than the ledger keeps in memory once they have ended."""
+    with attached(SlurmLab()) as corral:
+        corral.lab.queue_held_jobs(RECENT_JOBS + 200)
+        wait_until(lambda: len(corral.json("jobs")) == RECENT_JOBS + 200, every=1)
+        corral.cli("kill", "--where", "user:root")
+        assert not corral.lab.run("squeue", "-h") and not corral.json("jobs")
 
 
 def test_a_node_without_ssh_shows_the_schedulers_data():

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from backend.api.jobs import JobAction
 from backend.clusters.attached.agents import Agents
-from backend.clusters.attached.job_actions import JobActions, Order
+from backend.clusters.attached.job_actions import PATIENCE, JobActions, Order
 from backend.config.schema import Settings
 from backend.model.callers import SYSTEM
 from backend.model.errors import CorralError
@@ -38,18 +38,20 @@ class Duties:
         while True:
             await asyncio.sleep(0.5)
             for job in (self._ledger.jobs[key] for key in self._timed - self._acting):
-                if job.state in FROZEN and (job.control.resume_at or 0) <= time.time():
+                patience = 0 if job.state in FROZEN else PATIENCE  # for a suspension that never took effect
+                if (job.control.resume_at or 0) + patience <= time.time():
                     self._acting.add(job.key)
                     self._actions.background.spawn(self._resume(job))
 
     async def _resume(self, job: Job) -> None:
-        def give_up(change: Change) -> None:
+        def clear_timer(change: Change) -> None:
             if record := change.job(job.key):
                 change.put_job(record.with_control(resume_at=None))
 
         try:
-            await self._order(job, JobAction(verb="resume"), "its suspension is over")
-            await self._ledger.commit(give_up)
+            if job.state in FROZEN:
+                await self._order(job, JobAction(verb="resume"), "its suspension is over")
+            await self._ledger.commit(clear_timer)
         except CorralError:
             await asyncio.sleep(10)  # the scheduler or the database is away
         finally:

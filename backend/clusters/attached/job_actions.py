@@ -108,7 +108,9 @@ class JobActions:
 
     def _now(self, order: Order, job: Job) -> list[Job]:
         """The rows that stand for it now: a folded array's tasks come apart as they start."""
-        record = self._ledger.job(job.key) or job
+        record = self._ledger.job(job.key)
+        if record is None:  # so many have ended since that it has left the memory
+            return [job if job.state in ENDED else replace(job, state=JobState.ERROR, reason="ended")]
         rows = [record]
         if job.id.endswith("]") or (record.id != job.id and "~" not in record.id):
             relatives = {row.key: row for row in (record, *self._agents.mirror.relatives(job.id))}
@@ -124,7 +126,7 @@ class JobActions:
         for job in rows:
             if job.state in _ALREADY.get(verb, ()) and not order.action.duration:
                 order.tell(job, True, f"is {job.state} already")
-            elif job.state in _FROM[verb] and "~" not in job.id:
+            elif job.state in _FROM[verb] and job.labels and "~" not in job.id:
                 eligible.append(job)
             else:
                 order.tell(job, False, f"is {job.state} ({job.reason}), so it cannot be {_DONE[verb]}")
@@ -156,8 +158,10 @@ class JobActions:
             message += f": {order.why}" if order.why else ""
             record = change.job(job.key)
             change.event(f"{action.verb.upper()}_REQUEST", message, job=record, actor=order.actor)
-            if record and action.duration:
-                change.put_job(record.with_control(resume_at=change.now + action.duration))
+            if record and action.verb == "suspend":
+                change.put_job(
+                    record.with_control(resume_at=action.duration and change.now + action.duration)
+                )
 
     def _reached(self, order: Order, job: Job) -> bool:
         action = order.action
@@ -189,8 +193,8 @@ class JobActions:
             except CorralError as error:
                 trouble = str(error)
             late = time.monotonic() > deadline
-            groups: dict[bool, list[Job]] = defaultdict(list)
-            for job in waiting:
+            looked_at, waiting = waiting, []
+            for job in looked_at:
                 if job.id in complaints:
                     order.tell(job, False, f"{self._scheduler.name} refused: {complaints[job.id]}")
                 elif self._reached(order, job):
@@ -198,9 +202,8 @@ class JobActions:
                 elif late or self._is_hopeless(order, job):
                     order.tell(job, False, self._unconfirmed(order, job, trouble))
                 else:
-                    groups[job.state in FROZEN].append(job)
-            waiting = groups[True] + groups[False]
-            if groups[True] and time.monotonic() > hurried + 1:
+                    waiting.append(job)
+            if any(job.state in FROZEN for job in waiting) and time.monotonic() > hurried + 1:
                 hurried = time.monotonic()
                 await self._scheduler.hurry(order.rights)
             if waiting:
