@@ -48,6 +48,28 @@ _SEQUENCES = """
     LEFT JOIN pg_depend d ON d.classid = 'pg_class'::regclass AND d.objid = c.oid AND d.deptype IN ('a', 'i')
     WHERE c.relkind = 'S' AND coalesce(d.refobjid, c.oid) IN (SELECT to_regclass(unnest(%s::text[])))
 """
+# What DROP would take along without a word. It refuses by itself for views, foreign keys and the like.
+_ATTACHED = """
+    SELECT DISTINCT pg_describe_object(d.classid, d.objid, 0)
+    FROM pg_depend d
+    LEFT JOIN pg_class i ON d.classid = 'pg_class'::regclass AND i.oid = d.objid AND i.relkind IN ('i', 'I')
+    WHERE d.refclassid = 'pg_class'::regclass AND d.deptype = 'a'
+      AND d.refobjid IN (SELECT to_regclass(unnest(%s::text[])))
+      AND (i.relname <> ALL(%s::text[])
+           OR d.classid::regclass::text IN ('pg_trigger', 'pg_policy', 'pg_rewrite', 'pg_publication_rel'))
+    ORDER BY 1
+"""
+_GRANTS = """
+    SELECT format('GRANT %%s %%s ON %%s TO %%s %%s', a.privilege_type, o.columns, c.oid::regclass,
+                  CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END,
+                  CASE WHEN a.is_grantable THEN 'WITH GRANT OPTION' END)
+    FROM pg_class c,
+         LATERAL (SELECT c.relacl, '' UNION ALL
+                  SELECT attacl, format('(%%I)', attname) FROM pg_attribute
+                  WHERE attrelid = c.oid AND NOT attisdropped) o (acl, columns),
+         aclexplode(o.acl) a
+    WHERE c.oid IN (SELECT to_regclass(unnest(%s::text[]))) AND a.grantee <> c.relowner
+"""
 
 
 class _Table(Struct):
@@ -181,11 +203,11 @@ async def _load(config: Config, home: Home, archive: ZipFile, manifest: _Manifes
             raise CorralError("a corral server is using this database; stop it first with `corral down`")
         present = await applied(conn)
         refuse_newer(present, "the database")
-        last_jobs = []
+        last_jobs, grants = [], []
         if present:
             last_jobs = await (await conn.execute("SELECT last_job, id FROM cluster")).fetchall()
-            for kind, name in (*our_objects(), ("TABLE", "migrations")):
-                await conn.execute(f"DROP {kind} IF EXISTS {name} CASCADE")
+            grants = await (await conn.execute(_GRANTS, [[name for _, name in our_objects()]])).fetchall()
+            await _drop_ours(conn)
         await migrate(conn, only=manifest.migrations)
         try:
             await _fill(conn, archive, manifest.tables)
@@ -194,9 +216,31 @@ async def _load(config: Config, home: Home, archive: ZipFile, manifest: _Manifes
         for name, value in manifest.sequences.items():
             await conn.execute("SELECT setval(%s, %s)", [name, value])
         await migrate(conn)
+        for (grant,) in grants:
+            await conn.execute(grant)
         # Ids given out since the backup name output files and jobs on nodes, so they are not used again.
         await conn.cursor().executemany(
             "UPDATE cluster SET last_job = greatest(last_job, %s) WHERE id = %s", last_jobs
+        )
+
+
+async def _drop_ours(conn: Connection) -> None:
+    """Refuses if anything of the site's own would go too."""
+    objects = [*our_objects(), ("TABLE", "migrations")]
+    sources = "\n".join(file.read_text() for file in migrations().values())
+    indexes = re.findall(r"^CREATE (?:UNIQUE )?INDEX (\w+)", sources, re.M)
+    attached = await conn.execute(_ATTACHED, [[name for _, name in objects], indexes])
+    theirs = [description for (description,) in await attached.fetchall()]
+    try:
+        for kind in ("VIEW", "TABLE", "SEQUENCE", "FUNCTION", "TYPE"):
+            if names := [name for its_kind, name in objects if its_kind == kind]:
+                await conn.execute(f"DROP {kind} IF EXISTS {', '.join(names)}")
+    except psycopg.errors.DependentObjectsStillExist as error:
+        theirs += (error.diag.message_detail or str(error)).splitlines()
+    if theirs:
+        raise CorralError(
+            f"a restore would drop what is not corral's: {'; '.join(theirs)}\n"
+            "Nothing was changed. Save their definitions and drop them, restore, then create them again."
         )
 
 

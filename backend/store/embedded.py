@@ -181,11 +181,12 @@ class Embedded:
             # The home is out of reach too, and PostgreSQL finds its files by its program's real path.
             self._remove_copy()
             self._copy.symlink_to(tempfile.mkdtemp(prefix="corral-postgres-", dir="/var/tmp"))
-            programs = binaries.copy_to(self._copy.resolve())
+            programs = binaries.copy_to(self._copy.readlink())
         return programs
 
     def _remove_copy(self) -> None:
-        shutil.rmtree(self._copy.resolve(), ignore_errors=True)
+        # One link only: once /var/tmp has been cleaned, anyone can put a link of their own at its target.
+        shutil.rmtree(os.readlink(self._copy) if self._copy.is_symlink() else self._copy, ignore_errors=True)
         self._copy.unlink(missing_ok=True)
 
     def _create(self, programs: Path, account: Account, server: int) -> None:

@@ -81,6 +81,34 @@ def test_a_restore_brings_back_the_data_and_leaves_the_sites_own_tables(conn, si
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
 
 
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "CREATE VIEW theirs AS SELECT key FROM jobs",
+        "CREATE TABLE theirs (node text REFERENCES nodes)",
+        "CREATE INDEX theirs ON events (actor)",
+        "CREATE POLICY theirs ON jobs USING (true)",
+    ],
+)
+def test_a_restore_is_refused_if_it_would_drop_something_of_the_sites(conn, site, file, definition):
+    conn.execute(f"INSERT INTO marks VALUES ('later', '1'); {definition}")
+    before = contents(conn)
+    with pytest.raises(CorralError, match=r"not corral's: .*theirs"):
+        restore(*site, file)
+    assert contents(conn) == before
+
+
+def test_a_restore_keeps_the_grants(conn, site, file):
+    conn.execute("GRANT SELECT ON sample_minutes TO pg_monitor; GRANT SELECT (key, name) ON jobs TO PUBLIC")
+    restore(*site, file)
+    allowed = conn.execute(
+        "SELECT has_table_privilege('pg_monitor', 'sample_minutes', 'SELECT'),"
+        " has_column_privilege('pg_monitor', 'jobs', 'name', 'SELECT'),"
+        " has_column_privilege('pg_monitor', 'jobs', 'record', 'SELECT')"
+    )
+    assert allowed.fetchone() == (True, True, False)
+
+
 def test_job_ids_are_not_given_out_twice(conn, site, file):
     conn.execute("UPDATE cluster SET last_job = 30")
     restore(*site, file)
@@ -148,7 +176,11 @@ def test_an_older_backup_is_migrated(conn, site, file):
     def first_schema_only(members, manifest):
         first = migrations()[1].read_text()
         manifest["migrations"] = [1]
-        manifest["tables"] = [t for t in manifest["tables"] if f"CREATE TABLE {t['name']} " in first]
+        manifest["tables"] = [
+            table
+            for table in manifest["tables"]
+            if f"CREATE TABLE {table['name']} " in first and all(name in first for name in table["columns"])
+        ]
 
     file.write_bytes(edited(file, first_schema_only))
     restore(*site, file)

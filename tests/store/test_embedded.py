@@ -227,3 +227,16 @@ def test_with_no_postgres_user_and_binaries_out_of_reach(monkeypatch, tmp_path, 
     assert copy.exists() is not home_is_closed
     assert Path("/etc/passwd").read_bytes() == accounts
     assert stat.S_IMODE(closed.stat().st_mode) == 0o700
+
+
+def test_a_link_put_in_place_of_the_copy_is_not_followed(tmp_path):
+    home = Home(tmp_path / "home")
+    home.create()
+    (tmp_path / "precious").mkdir()
+    (tmp_path / "precious/file").touch()
+    (tmp_path / "planted").symlink_to(tmp_path / "precious")
+    (home.path / "postgres").symlink_to(tmp_path / "planted")
+    server = Embedded(home)
+    server.start()
+    server.stop()
+    assert (tmp_path / "precious/file").exists() and not (home.path / "postgres").is_symlink()
