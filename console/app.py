@@ -194,12 +194,14 @@ class Console(App[None], inherit_bindings=False):
             self._close_view()
         self.cluster.open_tab(tab, filter)
 
-    def open_job(self, job_id: str, moment: float | None = None, output: bool = False) -> None:
-        self._open_view(JobView(self.desk, job_id, moment, output))
+    def open_job(
+        self, job_id: str, moment: float | None = None, output: bool = False, key: int | None = None
+    ) -> None:
+        self._open_view(JobView(self.desk, job_id, moment, output, key))
 
-    def reopen_job(self, job_id: str) -> None:
+    def reopen_job(self, job_id: str, moment: float | None) -> None:
         self._close_view()
-        self.open_job(job_id)
+        self.open_job(job_id, moment)
 
     def open_node(self, name: str, moment: float | None = None) -> None:
         self._open_view(NodeView(self.desk, name, moment))

@@ -172,6 +172,7 @@ class WatchGroups(Request[list[GroupRow]], kw_only=True):
 
 class ShowJob(Request[JobDetail], kw_only=True):
     id: str
+    key: int | None = None  # this very run, even if a scheduler has since given its id to another
     follow: bool = False
 
 

@@ -17,7 +17,14 @@ from console.widgets.output import OutputPane
 
 
 class JobView(View):
-    def __init__(self, desk: Desk, job_id: str, moment: float | None = None, output: bool = False) -> None:
+    def __init__(
+        self,
+        desk: Desk,
+        job_id: str,
+        moment: float | None = None,
+        output: bool = False,
+        key: int | None = None,
+    ) -> None:
         self._facts = JobFacts(desk, job_id)
         self._output = OutputPane(desk, job_id)
         self._processes = ProcessesTable(desk, job_id)
@@ -28,7 +35,7 @@ class JobView(View):
             desk, graphs, [self._output, self._processes, self._steps, self._events, graphs, self._facts]
         )
         self.enlarged = output
-        self._request = ShowJob(id=job_id, follow=True)
+        self._request = ShowJob(id=job_id, key=key, follow=True)
         self._feed = Feed(desk.link, self._receive, self._facts.failed)
         graphs.follow(Subject("job", job_id))
         if moment is not None:
@@ -40,9 +47,9 @@ class JobView(View):
 
     def _receive(self, detail: JobDetail) -> None:
         job, before = detail.row, self._facts.detail
-        if before and job.state in ENDED and before.row.id != job.id:
+        if job.id != self._request.id and "~" in job.id:
             # A scheduler gave the id to a later run, whose graphs and output must not appear here.
-            self.desk.navigator.reopen_job(job.id)
+            self.desk.navigator.reopen_job(job.id, self.graphs.moment)
             return
         self._facts.detail = detail
         self._steps.load(detail.tasks)

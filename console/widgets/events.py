@@ -90,7 +90,7 @@ class EventsTable(ListTable[Event]):
         if self._jump:
             return partial(self._jump, row.time)
         if row.job:
-            return partial(self.desk.navigator.open_job, row.job, row.time)
+            return partial(self.desk.navigator.open_job, row.job, row.time, key=row.job_key)
         return partial(self.desk.navigator.open_node, row.nodes[0], row.time) if row.nodes else None
 
     def caption(self) -> Line:

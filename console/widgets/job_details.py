@@ -56,7 +56,7 @@ class JobFacts(TextPane):
         ended = job.state in ENDED
         flags = [f"it {words.FLAG_MEANINGS.get(flag, flag)}" for flag in words.telling_flags(job)]
         limit = job.mem_limit and f"limit {words.size(job.mem_limit)}{' a node' * (len(job.nodes) > 1)}"
-        on_limit = f" (on reaching it: {detail.ask.on_limit})" * (self.desk.link.session.kind == "native")
+        on_limit = f" (then {detail.ask.on_limit})" * (self.desk.link.session.kind == "native")
         memory = listed(
             job.mem is not None and f"{words.size(job.mem)} now",
             job.mem_peak is not None and f"peak {words.size(job.mem_peak)}",

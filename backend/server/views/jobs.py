@@ -30,6 +30,7 @@ from backend.server.telemetry import Telemetry
 from backend.server.views.orderings import Orderings, Spec, read_filter
 from backend.server.views.pulse import BRISK, CALM, Pulse, check_window, window_offset
 from backend.server.views.shares import NodeShares
+from backend.store import records
 from backend.store.change import Change
 from backend.store.finished import PAGE, Search
 from backend.store.ledger import Ledger
@@ -180,7 +181,7 @@ class JobViews:
 
     async def _show(self, call: Call, request: ShowJob) -> AsyncIterator[JobDetail]:
         """Tasks come from the nodes, so a followed job is shown at once and its tasks when they arrive."""
-        job = await self._cluster.visible_job(call.caller, request.id)
+        job = await self._find(call.caller, request)
         tasks = job.tasks
 
         async def ask_nodes() -> None:
@@ -208,6 +209,15 @@ class JobViews:
         finally:
             if asking:
                 asking.cancel()
+
+    async def _find(self, caller: Caller, request: ShowJob) -> Job:
+        job = None if request.key is None else self._ledger.job(request.key)
+        if job is None and request.key is not None:
+            async with self._ledger.database.connection() as connection:
+                job = next(iter(await records.read_jobs(connection, "key = %s", request.key)), None)
+        if job and self._cluster.may_see(caller, job):
+            return job
+        return await self._cluster.visible_job(caller, request.id)
 
     def _detail(self, caller: Caller, job: Job, row: JobRow, tasks: tuple[Task, ...]) -> JobDetail:
         mine = caller.owns(job.uid)
