@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from functools import cache
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from . import procfs
@@ -104,6 +104,9 @@ class Counters:
             mem = self._seen(self._memory.measure())
             return mem if mem > limit else None
 
+    def allow_for(self, resident: int) -> None:
+        """Raises the peak by what can be believed of the peak resident size of a process that has ended."""
+
     def virtual_size(self) -> int:
         return virtual_size(self._walk())
 
@@ -159,7 +162,7 @@ class ProcessCounters(Counters):
 class _CgroupCounters(Counters):
     """A controller that is missing when this is made is made up for from /proc."""
 
-    _MEMORY_KEYS: tuple[bytes, ...]  # anonymous, file (which includes shared), shared, major faults
+    _MEMORY_KEYS: tuple[bytes, ...]  # anonymous, file (which includes shared), shared, mapped, major faults
     _FAULTS_KEY: bytes
 
     def __init__(self, members: str, files: dict[str, str]) -> None:
@@ -173,7 +176,8 @@ class _CgroupCounters(Counters):
         self._stat = b""
         self._high_water = self._number("peak") or 0  # what cache was in it is unknown
         self._cache = self._most_cache = self._faulted = 0
-        self._huge_faulted = self._huge_faults()
+        self._huge_faulted = self._huge_at_first = self._huge_faults()
+        self._most_mapped = 0
 
     def pids(self) -> list[int]:
         found: set[int] = set()
@@ -201,8 +205,25 @@ class _CgroupCounters(Counters):
         mem = self.memory()
         return mem if mem > limit else None
 
+    def allow_for(self, resident: int) -> None:
+        """Cache that is read or written hides a peak from the cgroup's mark, but is not resident.
+
+        Mapped files are, so those that were seen are taken off; the rest bring in many pages at each fault.
+        """
+        if self._read_memory():
+            faulted_in = self._faults() * PAGE + (self._huge_faults() - self._huge_at_first) * _HUGE_PAGE
+            charged = (self._number("peak") or resident) - self._kernel_memory()
+            self._seen(max(0, min(resident - self._most_mapped, faulted_in, charged)))
+
     def close(self) -> None:
         self._files = {}
+
+    def _walk(self) -> Table:
+        table = super()._walk()
+        # The cgroup does not show mapped files whose cache is charged to another.
+        if table and (resident := procfs.read_resident(max(table.values(), key=attrgetter("rss")))):
+            self._most_mapped = max(self._most_mapped, resident.files)
+        return table
 
     def _cpu_seconds(self) -> float | None:
         raise NotImplementedError
@@ -241,7 +262,9 @@ class _CgroupCounters(Counters):
             self._pick = itemgetter(
                 *(words.index(key) + 1 if key in words else -1 for key in self._MEMORY_KEYS)
             )
-        anonymous, file, shared, faults = map(int, self._pick(words))
+        anonymous, file, shared, mapped, faults = map(int, self._pick(words))
+        if mapped - shared > self._most_mapped:
+            self._most_mapped = mapped - shared
         self._cache = cached = max(0, file - shared)
         if cached > self._most_cache:
             self._most_cache = cached
@@ -273,7 +296,7 @@ class _CgroupCounters(Counters):
 
 
 class Cgroup2Counters(_CgroupCounters):
-    _MEMORY_KEYS = (b"anon", b"file", b"shmem", b"pgmajfault")
+    _MEMORY_KEYS = (b"anon", b"file", b"shmem", b"file_mapped", b"pgmajfault")
     _FAULTS_KEY = b"\npgfault "
 
     def __init__(self, path: str) -> None:
@@ -320,7 +343,7 @@ class Cgroup2Counters(_CgroupCounters):
 class Cgroup1Counters(_CgroupCounters):
     """Disk traffic comes from /proc: v1's blkio misses buffered writes."""
 
-    _MEMORY_KEYS = (b"total_rss", b"total_cache", b"total_shmem", b"total_pgmajfault")
+    _MEMORY_KEYS = (b"total_rss", b"total_cache", b"total_shmem", b"total_mapped_file", b"total_pgmajfault")
     _FAULTS_KEY = b"\ntotal_pgfault "
 
     def __init__(self, paths: dict[str, str]) -> None:

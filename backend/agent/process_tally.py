@@ -16,7 +16,22 @@ _NOTHING = Resident(0, 0, 0)
 
 
 def virtual_size(table: Table) -> int:
-    return sum(p.vsize for p in table.values() if not p.borrows_memory_of(table.get(p.ppid)))
+    """An address space that forks share counts once: a fork adds only what it has beyond its parent's."""
+    total = 0
+    eldest: dict[int, list[Process]] = {}  # of each address space
+    for p in table.values():
+        parent = table.get(p.ppid)
+        if parent and p.is_fork and p.stack and p.stack == parent.stack:
+            total += max(0, p.vsize - parent.vsize)
+        elif not p.borrows_memory_of(parent):
+            total += p.vsize
+            if p.stack:
+                eldest.setdefault(p.stack, []).append(p)
+    for kin in eldest.values():
+        # Forks whose parent has gone. Where addresses are not random, strangers have the same stack too.
+        if len(kin) > 1:
+            total -= min(p.vsize for p in kin) * min(len(kin) - 1, sum(p.is_fork for p in kin))
+    return total
 
 
 class _Inherited:

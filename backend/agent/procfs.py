@@ -34,6 +34,7 @@ class Process(NamedTuple):
     started: int  # since boot, so no step of the clock changes it
     vsize: int
     rss: int
+    stack: int  # where it starts, which a fork keeps and an exec draws anew; 0 if hidden from us
 
     @property
     def identity(self) -> tuple[int, int]:
@@ -45,13 +46,14 @@ class Process(NamedTuple):
         """A process whose first thread has exited shows as a zombie while its other threads run."""
         return self.state in "ZX" and self.threads <= 1
 
+    @property
+    def is_fork(self) -> bool:
+        """It has executed no program of its own."""
+        return bool(self.flags & _FORKED_WITHOUT_EXEC)
+
     def borrows_memory_of(self, parent: Process | None) -> bool:
         """Between vfork and exec a child shows its parent's memory as its own."""
-        return (
-            parent is not None
-            and bool(self.flags & _FORKED_WITHOUT_EXEC)
-            and (self.vsize, self.rss) == (parent.vsize, parent.rss)
-        )
+        return parent is not None and self.is_fork and (self.vsize, self.rss) == (parent.vsize, parent.rss)
 
 
 class Resident(NamedTuple):
@@ -121,7 +123,7 @@ def parse_stat(line: bytes) -> Process:
     # The name may hold spaces, parentheses and newlines; nothing after it can.
     head, _, tail = line.rpartition(b") ")
     pid, _, name = head.partition(b" (")
-    field = tail.split(None, 22)
+    field = tail.split(None, 26)
     return Process(
         int(pid),
         name.decode(errors="replace"),
@@ -141,6 +143,7 @@ def parse_stat(line: bytes) -> Process:
         int(field[19]),
         int(field[20]),
         int(field[21]) * PAGE,
+        int(field[25]),
     )
 
 
@@ -159,7 +162,7 @@ def read_process(pid: int) -> Process | None:
         line = _read_of_live_thread(process, "stat")
         if line:
             thread = parse_stat(line)
-            return process._replace(vsize=thread.vsize, rss=thread.rss)
+            return process._replace(vsize=thread.vsize, rss=thread.rss, stack=thread.stack)
     return process
 
 
@@ -215,6 +218,15 @@ def read_io(pid: int) -> tuple[int, int] | None:
     if not text:
         return None
     return number_after(text, b"\nread_bytes:") or 0, number_after(text, b"\nwrite_bytes:") or 0
+
+
+def read_mapped_io(pid: int) -> int:
+    """What it and the children it has reaped moved to or from storage other than by reading and writing."""
+    text = read_file(f"/proc/{pid}/io") or b""
+    pairs = ((b"\nread_bytes:", b"rchar:"), (b"\nwrite_bytes:", b"\nwchar:"))
+    return sum(
+        max(0, (number_after(text, all) or 0) - (number_after(text, calls) or 0)) for all, calls in pairs
+    )
 
 
 def _read_of_live_thread(process: Process, name: str) -> bytes | None:

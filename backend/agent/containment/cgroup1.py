@@ -19,15 +19,20 @@ from .syscalls import eventfd
 
 CONTROLLERS = ("freezer", "cpuset", "memory", "cpuacct", "pids", "devices")
 _WITHOUT = {"cpuset": NO_AFFINITY, "memory": NO_KERNEL_LIMIT, "pids": NO_PROCESS_CAP, "devices": NO_DEVICES}
-_WARNINGS = 8  # thresholds between a pausing limit and the kernel's
+_LEAST_HEADROOM = 16 << 20
+_LARGEST_CALL = (2 << 30) + (256 << 20)  # the most that one `read` moves, and what a job adds between polls
+_FIRST_WARNING = 2 << 20  # thresholds lie at a pausing limit, this far above, and at each doubling
 
 
-def pause_headroom(limit: int) -> int:
+def pause_headroom(limit: int, folder: str) -> int:
     """The kernel holds a task that faults at its limit, but fails a system call that allocates there.
 
-    So its limit lies this far above the job's, and the job is normally frozen on the way.
+    So its limit lies this far above the job's, and the job is normally frozen on the way. A system call
+    is not frozen before it returns, so there is room for the largest, up to half of what the node has left.
     """
-    return max(16 << 20, limit // 16)
+    node = (procfs.number_after(procfs.read_file("/proc/meminfo") or b"", b"MemTotal:") or 0) * 1024
+    above = read_keys(f"{os.path.dirname(folder)}/memory.stat").get("hierarchical_memory_limit", node)
+    return max(_LEAST_HEADROOM, min(max(_LARGEST_CALL, limit // 16), (min(node, above) - limit) // 2))
 
 
 class Cgroup1(Cgroup):
@@ -53,7 +58,7 @@ class Cgroup1(Cgroup):
             cache = stat.get("total_cache", 0) - stat.get("total_shmem", 0)
             if int(read(f"{folder}/memory.usage_in_bytes") or 0) - cache > limit:  # memory.stat may lag
                 raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
-            limit += pause_headroom(limit)
+            limit += pause_headroom(limit, folder)
         before = int(read(files[0]) or 0)
         if not os.path.exists(files[1]):
             del files[1]
@@ -163,9 +168,10 @@ class _Holding(MemoryAlarm):
         self._folder = folder
         self._bell = _Bell()
         self._bell.ring_for(folder, "memory.oom_control")
-        for step in range(_WARNINGS):
-            threshold = limit + pause_headroom(limit) * step // _WARNINGS
-            self._bell.ring_for(folder, "memory.usage_in_bytes", threshold)
+        excess, headroom = 0, pause_headroom(limit, folder)
+        while excess < headroom:
+            self._bell.ring_for(folder, "memory.usage_in_bytes", limit + excess)
+            excess = 2 * excess or _FIRST_WARNING
         self.sources = [(self._bell.fd, select.POLLIN)]
 
     def acknowledge(self) -> None:
