@@ -44,6 +44,7 @@ class JobSettings(TypedDict):
 class HeldJob(TypedDict):
     frozen: bool
     paused: bool  # frozen by its own memory limit
+    overdue: bool  # frozen at its walltime, on a node other than the first
     started: bool  # its command was started here
     ended: bool  # and not yet forgotten
     known: bool  # False: a populated cgroup of which the agent has no record
@@ -60,6 +61,17 @@ class Limits(TypedDict):
     mem: int | None
     vmem: int | None
     time: float | None  # of running, counted from `start` on the first node and from `prepare` on the others
+
+
+class Clock(TypedDict):
+    """The answer to `job_clock(job)`. At its walltime the first node ends a job; the others become overdue.
+
+    `set_clock(job, ran, release)` puts a node's clock right, and with `release` thaws an overdue share.
+    `expire(job)` ends an overdue share as the first node ends its own.
+    """
+
+    ran: float
+    state: Literal["running", "paused", "expired", "over"]  # over: its command ended, or met another limit
 
 
 FEW_HOSTS = 64  # in a larger job, only the first node is told of the others
@@ -170,6 +182,7 @@ class JobReport(TypedDict):
         "exited",  # the command ended by itself
         "killed",  # over a limit; everything of it on this node is dead or dying
         "paused",  # frozen on this node at its memory limit
+        "overdue",  # frozen on this node, which is not the first, at its walltime
         "notice",  # only for the event log
     ]
     event: str | None  # MEMORY_LIMIT, VMEM_LIMIT, WALLTIME, STEP_LIMIT, LIMIT_WARNING, CONTAINMENT_DRIFT...

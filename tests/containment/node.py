@@ -74,7 +74,8 @@ def alive(pid):
 class Node:
     """`folder` must be one that every user can reach."""
 
-    def __init__(self, folder, driver="cgroup", popen=None, **settings):
+    def __init__(self, folder, driver="cgroup", popen=None, as_over_ssh=False, **settings):
+        """`as_over_ssh` uses the machine's own folders and edits authorized_keys: for private namespaces."""
         self.folder = Path(folder)
         self.tmp = self.folder / "tmp"
         self.work = self.folder / "work"
@@ -83,7 +84,8 @@ class Node:
             shared.chmod(0o1777)
         containment = "processes" if driver == "processes" else "auto"
         self.settings = {**SETTINGS, "tmp_root": str(self.tmp), "containment": containment, **settings}
-        self.agent = LocalAgent(self.folder / "agents", {"jobs": self.settings}, **(popen or {}))
+        home = None if as_over_ssh else self.folder / "agents"
+        self.agent = LocalAgent(home, {"jobs": self.settings}, **(popen or {}))
         self.call = self.agent.call
         self.jobs = []
         self._ids = itertools.count(1)

@@ -80,6 +80,24 @@ def test_a_temporary_user_comes_and_goes_with_the_job(rerun_privately, new_node)
     assert int(queue.split()[7]) == submitter.pw_uid
 
 
+def test_a_temporary_users_output_is_the_submitters(rerun_privately, new_node):
+    if rerun_privately():
+        return
+    node, submitter = new_node("auto"), pwd.getpwnam("daemon")
+    home = node.folder / "home"
+    home.mkdir(mode=0o700)
+    os.chown(home, submitter.pw_uid, submitter.pw_gid)
+    spec = {"uid": submitter.pw_uid, "gid": submitter.pw_gid, "temp_uid": TEMP_UID}
+    job = node.job(**spec).prepare()
+    job.output = home / "out"
+    job.start("grep Uid /proc/self/status; grep CapPrm /proc/self/status", directory=home, umask=0o077)
+    assert job.finish().split() == ["Uid:", *[str(TEMP_UID)] * 4, "CapPrm:", "0" * 16]
+    node.tidy()
+    assert job.output.stat().st_uid == submitter.pw_uid
+    refused = refusal(node.job(**spec).prepare().start, "true", output=node.folder / "roots")
+    assert (refused.event, refused.message.endswith("Permission denied")) == ("USER_ERROR", True)
+
+
 def test_an_account_that_corral_did_not_make_is_never_used_or_removed(rerun_privately, new_node):
     if rerun_privately():
         return
@@ -109,21 +127,30 @@ def test_a_reboot_leaves_no_account_and_no_folder(rerun_privately, new_node):
 def test_500_jobs_leave_no_key_and_no_user(rerun_privately, new_node, tmp_path):
     if rerun_privately():
         return
-    node = new_node("auto")
+    node, homes = new_node("auto", as_over_ssh=True), [Path("/var/tmp", name) for name in ("ann", "bob")]
+    for home in homes:
+        (home / ".ssh").mkdir(parents=True)
+        (home / ".ssh/authorized_keys").write_text("# their own\n")
+        subprocess.run(["/usr/sbin/useradd", "-MNl", "-d", home, home.name], check=True)
+        subprocess.run(["chown", "-R", home.name, home], check=True)
     subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / "key"], check=True)
     key = {
         "private": (tmp_path / "key").read_text(),
         "public": (tmp_path / "key.pub").read_text(),
         "hosts": {},
     }
+    node.job(uid=homes[0].stat().st_uid, key=key).prepare()
+    assert key["public"].split()[1] in (homes[0] / ".ssh/authorized_keys").read_text()
+    node.tidy()
     churn(
         node,
         500,
         seed=7,
-        users=[pwd.getpwnam(name).pw_uid for name in ("daemon", "bin")],
+        users=[home.stat().st_uid for home in homes],
         key=lambda number: key if number % 2 else None,
         temp_uid=lambda number: None if number % 5 else TEMP_UID + number,
     )
     node.assert_nothing_left()
     assert temporary_uids() == []
-    assert glob.glob(f"{ROOT_STATE}/{node.agent.cluster}*") == []
+    assert glob.glob(f"{ROOT_STATE}/{node.agent.cluster}*@*") == []
+    assert [(home / ".ssh/authorized_keys").read_text() for home in homes] == ["# their own\n"] * 2

@@ -8,6 +8,7 @@ import pytest
 
 from backend.agent import procfs
 from backend.agent.jobs.keepers import Keeper
+from backend.agent.jobs.record import Record
 from tests.containment.node import MIB, UNTIL_RELEASED, alive, holding, refusal
 from tests.support.waiting import wait_until
 
@@ -43,6 +44,24 @@ def test_a_new_agent_enforces_the_walltime_that_ran_out_meanwhile(node):
     job = node.run(["sleep", "600"], time=0.5)
     node.agent.restart()
     assert job.report()["event"] == "WALLTIME"
+
+
+def test_a_job_that_ended_in_time_is_not_killed_by_an_agent_that_comes_late(node):
+    jobs = [node.run(f"echo $$; {UNTIL_RELEASED}", time=600) for _ in range(6)]
+    ids = {job.id for job in jobs}
+    pids = [pid for job in jobs for pid in job.printed_pids(1)]
+    node.agent.kill()
+    for job in jobs:
+        job.release()
+    wait_until(lambda: not any(map(alive, pids)))
+    for job in jobs:  # as if the agent had been away for an hour
+        record = Record.load(f"{node.agent.folder}/jobs/{job.id}")
+        record.running_since -= 3600
+        record.save()
+    node.agent.connect()
+    reports = [node.agent.next_report("job", lambda body: body["job"] in ids) for _ in jobs]
+    assert [(report["what"], report["exit_status"]) for report in reports] == [("exited", 0)] * len(jobs)
+    assert [job.text() for job in jobs] == [f"{pid}\n" for pid in pids]
 
 
 def test_a_kill_by_the_kernel_while_there_is_no_agent_is_explained(cgroup_node):

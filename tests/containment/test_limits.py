@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.containment.node import MIB, UNTIL_RELEASED, alive, holding, python, refusal
+from tests.containment.node import MIB, UNTIL_RELEASED, alive, holding, python, refusal, text_of
 from tests.support.waiting import wait_until
 
 GROWING = """
@@ -135,8 +135,9 @@ def test_a_job_that_outruns_the_agent_is_held_by_the_kernel(cgroup_node, then):
         ["sh", "-c", f'{UNTIL_RELEASED}; exec "$@"', "sh", *holding(200, then="print(len(held) >> 20)")]
     )
     cgroup_node.agent.kill()
+    if v1 := cgroup_node.driver == "cgroup1":  # as on a node with little room above the job's limit
+        (job.cgroup("memory") / "memory.limit_in_bytes").write_text(str(48 * MIB))
     job.release()
-    v1 = cgroup_node.driver == "cgroup1"
     signs = job.cgroup("memory") / ("memory.oom_control" if v1 else "memory.events")
     wait_until(lambda: re.search(r"(under_oom|high) [1-9]", signs.read_text()))
     cgroup_node.agent.connect()
@@ -170,6 +171,22 @@ def test_virtual_memory(node):
     report = job.report()
     assert (report["what"], report["event"]) == ("killed", "VMEM_LIMIT")
     assert report["message"] == "virtual memory limit of 512 MiB reached on n1 (peak 1 GiB)"
+
+
+@pytest.mark.parametrize("parent", ["stays", "leaves"])
+def test_an_address_space_that_forks_share_counts_once(node, parent):
+    forks = f"""
+import mmap, os, time
+shared = mmap.mmap(-1, 200 << 20, flags=mmap.MAP_PRIVATE)
+if all(os.fork() for _ in range(8)) and {parent == "leaves"}: os._exit(0)
+os.write(1, b"forked\\n")
+time.sleep(600)
+"""
+    job = node.run(["sh", "-c", '"$@"; sleep 600', "sh", *python(forks)], vmem=400 * MIB)
+    job.lines(8)
+    assert 200 * MIB < job.call("tally")["usage"]["vmem_peak"] < 300 * MIB
+    job.exec(python("import mmap, time; own = mmap.mmap(-1, 200 << 20); time.sleep(600)"))
+    assert job.report()["event"] == "VMEM_LIMIT"
 
 
 @pytest.mark.parametrize(("reaction", "grace", "status"), [("exit 7", 60, 7), (":", 0.5, 137)])
@@ -206,12 +223,65 @@ def test_the_clock_stops_while_a_job_is_frozen(node):
     assert time.monotonic() - thawed > 0.25
 
 
-def test_another_node_of_the_job_enforces_the_walltime_last(node):
+def test_another_node_of_the_job_only_stops_at_the_walltime_until_it_is_told(node):
     node.configure(kill_grace=0.1)
     began = time.monotonic()
-    job = node.job(time=0.1, nodes=[["n0", 1], ["n1", 1]]).prepare()
-    assert job.report()["event"] == "WALLTIME"
-    assert time.monotonic() - began > 1.2
+    job = node.job(time=600, nodes=[["n0", 1], ["n1", 1]]).prepare()
+    step = job.exec("echo $$; exec sleep 600")
+    pid = int(text_of([next(step)]))
+    job.set(time=0.1)
+    assert job.report()["what"] == "overdue"
+    assert time.monotonic() - began > 1.1
+    assert node.inventory()[job.id]["overdue"] and job.frozen_in_kernel([pid])
+    job.call("set_clock", ran=0, release=True)
+    assert job.report()["what"] == "overdue" and alive(pid)
+    job.call("expire")
+    report = job.report()
+    assert (report["what"], report["event"]) == ("killed", "WALLTIME")
+    assert [chunk["exit_status"] for chunk in step if "exit_status" in chunk] == [143]
+
+
+def test_one_large_read_is_paused_and_never_fails(cgroup_node):
+    reader = f"""
+import os, time
+held = os.read(os.open({large_file(cgroup_node)!r}, os.O_RDONLY), 100 << 20)
+while not os.path.exists(os.environ["CORRAL_JOB_ID"] + ".go"): time.sleep(0.02)
+print(len(held) == min(100 << 20, os.fstat(3).st_size))
+"""
+    job = cgroup_node.run(python(reader), mem=12 * MIB, on_limit="suspend")
+    assert job.report()["what"] == "paused"
+    job.set(mem=512 * MIB)
+    job.release()
+    job.call("thaw")
+    assert "True" in job.finish().splitlines()
+
+
+def test_a_kill_by_the_kernel_shows_a_peak_of_the_limit_whatever_was_cached(cgroup_node):
+    script = f'cat {large_file(cgroup_node)} >/dev/null; sleep 1.1; exec "$@"'
+    job = cgroup_node.run(["sh", "-c", script, "sh", *holding(120)], mem=48 * MIB)
+    assert job.report()["message"].endswith("(peak 48 MiB)")
+    assert job.end()["usage"]["mem_peak"] == pytest.approx(48 * MIB, rel=0.02)
+
+
+def test_a_short_peak_is_not_hidden_by_cache_that_came_later(cgroup_node):
+    script = f'"$@"; cat {large_file(cgroup_node)} >/dev/null'
+    job = cgroup_node.run(["sh", "-c", script, "sh", *holding(120, then="")])
+    job.finish()
+    assert job.end()["usage"]["mem_peak"] == pytest.approx(122 * MIB, rel=0.05)
+
+
+def test_a_file_written_through_a_mapping_is_no_peak(cgroup_node):
+    if not (file := large_file(cgroup_node)).startswith(str(cgroup_node.work)):
+        pytest.skip("needs a temporary folder on a disk")
+    writer = f"""
+import mmap
+with open({file!r}, "r+b") as file:
+    mapped = mmap.mmap(file.fileno(), 0)
+    for at in range(0, len(mapped), 4096): mapped[at] = 1
+"""
+    job = cgroup_node.run(python(writer))
+    job.finish()
+    assert job.end()["usage"]["mem_peak"] < 24 * MIB
 
 
 def test_limits_hold_while_the_server_is_away(node):

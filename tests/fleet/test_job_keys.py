@@ -177,3 +177,14 @@ def test_local_nodes_reach_each_other_without_ssh_or_cgroups():
         node, pid, refusal = corral.cli("logs", job).stdout.splitlines()
         assert node == "local2" and "not a node of job" in refusal
         wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
+
+
+def test_a_session_between_local_nodes_is_charged_to_its_own_node_alone():
+    with Corral('[cluster]\ncontainment = "processes"\n', environment={"PATH": SYSTEM_PATH}) as corral:
+        corral.up("--local-nodes", 2)
+        script = "$CORRAL_SSH local2 'echo $$ >pid; exec sleep 600'"
+        job = corral.start("--nodes", 2, "--", "sh", "-c", script)
+        file = corral.work / "pid"
+        pid = int(wait_until(lambda: file.exists() and file.read_text()))
+        nodes = wait_until(lambda: [each["node"] for each in corral.json("ps", job) if each["pid"] == pid])
+        assert nodes == ["local2"]

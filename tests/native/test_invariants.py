@@ -1,4 +1,4 @@
-"""Random events against the real ledger, rules and scheduler. No agent takes part: the test plays the nodes."""
+"""Random events against the real ledger, rules and scheduler. The test plays the nodes."""
 
 import asyncio
 import random
@@ -12,6 +12,7 @@ import pytest
 from backend.api.jobs import Submit
 from backend.api.nodes import NodeAction
 from backend.clusters.native.admission import Admission
+from backend.clusters.native.clocks import Clocks
 from backend.clusters.native.consequences import kill, mark_running, raise_event
 from backend.clusters.native.context import Context
 from backend.clusters.native.node_control import NodeControl, follow_configuration
@@ -107,7 +108,7 @@ class Play:
                 elif job.state not in ENDED and self.random.random() < 0.08:
                     kill(change, job, "", "root")
 
-        suspension = Suspension(self.context)
+        suspension = Suspension(self.context, Clocks(self.context))
         resuming = [job for job in self.ledger.jobs.values() if job.state is JobState.RESUMING]
         free_to_resume = {job.key for job in resuming if not suspension.borrowers(job)}
         await self.ledger.commit(decide)

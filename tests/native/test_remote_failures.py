@@ -18,6 +18,7 @@ CONFIG = """
 [jobs]
 tmp_root = "/run/scratch"
 launch_timeout = "3s"
+kill_grace = "1s"
 [hooks]
 server_prologue = "cd WORK; touch asked.flag; while test -e gate.flag; do sleep 0.02; done"
 """
@@ -126,6 +127,15 @@ def test_silence_touches_no_job_and_a_returning_node_first_loses_the_ended_ones(
     assert not node.pids("sleep 1002")
     (pid,) = node.pids("sleep 1001")
     assert site.job(kept).state == "Running" and not is_frozen(pid)
+
+
+def test_the_other_nodes_end_a_job_at_its_walltime_if_the_first_is_silent(site, nodes):
+    id = site.start("exec sleep 1005", nodes=2, time=5)
+    nodes["n1"].kill_sshd()
+    job = site.wait(id)
+    assert job.state == "Error" and "walltime of 5s reached on n2" in job.reason
+    nodes["n1"].start_sshd()
+    site.wait_for_node("n1", "Alive")
 
 
 def test_a_reboot_ends_the_nodes_jobs_with_that_reason(site, nodes):

@@ -20,7 +20,7 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 
-from backend.agent.bootstrap import LOG, agent_name, resident_pid
+from backend.agent.bootstrap import LOG, ROOT_RUNTIME, agent_name, resident_pid
 from backend.agent.package import Package
 
 TIMEOUT = 90
@@ -91,11 +91,11 @@ class LocalAgent:
         self.cluster = cluster or f"t{os.urandom(4).hex()}"
         self.settings = settings or {}
         self.package = package or Package()
-        self.folder = os.path.join(str(home), agent_name(self.cluster, node))
+        self.folder = os.path.join(str(home or ROOT_RUNTIME), agent_name(self.cluster, node))
         self.answer = None
         self.acknowledging = True
         self._command = [*prefix, python]
-        self._options = {"folder": str(home), "systemd": systemd, "patience": patience}
+        self._options = {"folder": home and str(home), "systemd": systemd, "patience": patience}
         self._popen = popen
         self._socket = None
         self._numbers = itertools.count(1)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         uid: int
         gid: int
         groups: list[int]
+        submitter: tuple[int, list[int]]  # uid and groups, which a temporary user's are not
         command: list[bytes]
         environment: dict[bytes, bytes]
         directory: str
@@ -69,13 +70,15 @@ def become(order_fd: int, outcome_fd: int, stdio: list[int]) -> NoReturn:
         doing = "cannot join the job"
         _join(order)
         doing = f"cannot become uid {order['uid']}"
-        _drop_privileges(order)
+        _take_submitters_rights(order)
         event, doing = "USER_ERROR", f"cannot enter the directory {order['directory']}"
         os.umask(order["umask"])
         os.chdir(order["directory"])
         if order["output"] is not None:
             doing = f"cannot write the output file {order['output']}"
             _open_output(order["output"], outcome)
+        doing = f"cannot become uid {order['uid']}"
+        _drop_privileges(order)
         doing = f"cannot run {os.fsdecode(order['command'][0])}"
         _execute(order["command"], order["environment"])
     except BaseException as error:
@@ -113,14 +116,23 @@ def _join(order: Order) -> None:
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
-def _drop_privileges(order: Order) -> None:
+def _take_submitters_rights(order: Order) -> None:
+    """For the directory and the output file, which are the submitter's even if a temporary user runs."""
     if os.geteuid() != 0:
         return
     for fd in (0,) if order["terminal"] else () if order["output"] is not None else (1, 2):
         os.fchown(fd, order["uid"], -1)  # so that /dev/stdout and /dev/tty can be opened
-    os.setgroups(order["groups"])
+    uid, groups = order["submitter"]
+    os.setgroups(groups)
     os.setresgid(order["gid"], order["gid"], order["gid"])
-    os.setresuid(order["uid"], order["uid"], order["uid"])
+    os.setresuid(uid, uid, uid if uid == order["uid"] else 0)
+
+
+def _drop_privileges(order: Order) -> None:
+    if order["submitter"][0] != order["uid"]:
+        os.seteuid(0)
+        os.setgroups(order["groups"])
+        os.setresuid(order["uid"], order["uid"], order["uid"])
 
 
 def _open_output(path: str, outcome: _socket.socket) -> None:

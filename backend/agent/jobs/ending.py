@@ -45,6 +45,8 @@ def _conclude(job: Job, note: str) -> None:
         job.limiter.close()
     emptied = _kill(job, timeout)
     if record.ended is None:
+        for step in list(job.steps.values()):
+            step.vouch_for_peak(job.counters)
         usage, tasks = job.tally(host.sampler.untrack(job.id))
         tasks = [task for task in tasks if task["step"] in job.steps]
         record.ended = {"usage": usage, "tasks": tasks, "exit_status": job.exit_status, "failures": []}

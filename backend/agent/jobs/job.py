@@ -54,6 +54,10 @@ class Job:
         main = self.steps.get(0)
         return main.tasks[0].exit_status if main and not self.record.refusal else None
 
+    @property
+    def command_has_exited(self) -> bool:
+        return 0 in self.steps and self.steps[0].has_exited
+
     def prepare(self, spec: Prepare) -> None:
         """After a Refusal the caller undoes it."""
         host, record = self.host, self.record
@@ -167,8 +171,11 @@ class Job:
                 self.is_doomed()
                 or breach.kind in record.warned
                 or dict(record.limits)[breach.kind] != breach.limit
+                or (breach.kind == "time" and self.command_has_exited)
             ):
                 return
+            if breach.kind == "time" and not record.first:
+                return self._await_first_node(message)
             if record.on_limit == "warn":
                 record.warned.append(breach.kind)
                 self.limiter.ignored.add(breach.kind)
@@ -298,9 +305,22 @@ class Job:
         self.host.report(self.id, "paused", "MEMORY_LIMIT", message)
         return True
 
+    def _await_first_node(self, message: str) -> None:
+        """Unknown to this node, the command may have ended in time, or have been paused."""
+        if self.record.on_limit == "warn" or self.record.frozen:
+            return
+        self.record.overdue = True
+        try:
+            self.freeze()
+        except Refusal:
+            self.limiter.ignored.add("time")  # so that `expire` gets its turn at the lock
+            self.record.overdue = True
+        self.host.report(self.id, "overdue", "WALLTIME", message)
+
     def _set_frozen(self, frozen: bool) -> None:
         self.record.frozen = frozen
         self.record.paused &= frozen
+        self.record.overdue &= frozen
         self.run_clock()
         self.record.save()
 

@@ -67,6 +67,12 @@ def main() -> None:
             os.close(fd)
 
 
+def leave_keyring() -> None:
+    """For this thread and its children. A change of uid alone leaves the keys of root's login in reach."""
+    if _keyctl and os.geteuid() == 0:
+        _syscall(_keyctl, _JOIN_SESSION_KEYRING, None)
+
+
 def _keep(request: bytes, fds: list[int]) -> None:
     """`request` is the number of descriptors to hold, and the path of the listening socket."""
     count, address = request.split(b" ", 1)
@@ -74,8 +80,7 @@ def _keep(request: bytes, fds: list[int]) -> None:
     held, stdio = rest[: int(count)], rest[int(count) :]
     os.setsid()
     _prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    if _keyctl and os.geteuid() == 0:  # a change of uid alone leaves the keys of root's login within reach
-        _syscall(_keyctl, _JOIN_SESSION_KEYRING, None)
+    leave_keyring()
     deaths, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda number, frame: None)

@@ -88,7 +88,8 @@ class Limiter:
             if not (limit and self._alarm and self._alarm.reached()):
                 return None
         self._counters.details()  # catches the peak in the kernel's high-water mark
-        return Breach("mem", limit, self._counters.mem_peak or limit)
+        self._counters.mem_peak = peak = max(self._counters.mem_peak or 0, limit)  # cache may have hidden it
+        return Breach("mem", limit, peak)
 
     def close(self) -> None:
         self.run(False)

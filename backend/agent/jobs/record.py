@@ -45,7 +45,7 @@ class Record:
         self.refusal: tuple[str, str | None] | None = None  # why `start` failed, and the event
         self.ran = 0.0
         self.running_since: float | None = None  # on the monotonic clock, which all agents of a boot share
-        self.frozen = self.paused = False
+        self.frozen = self.paused = self.overdue = False
         self.warned: list[str] = []
         self.verdict: tuple[str, str] | None = None  # the event and message of the limit that ends it
         self.steps: dict[str, StepRecord] = {}  # unfinished ones
@@ -121,6 +121,13 @@ class Record:
 
     def run_clock(self, running: bool) -> None:
         self.ran, self.running_since = self.elapsed(), time.monotonic() if running else None
+
+    def set_clock(self, ran: float) -> None:
+        """Each step keeps the time that it has run."""
+        shift = ran - self.elapsed()
+        self.ran += shift
+        for step in self.steps.values():
+            step["began"] += shift
 
     def _write(self) -> None:
         self.version += 1

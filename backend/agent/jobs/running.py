@@ -191,6 +191,7 @@ def _see_out(job: Job, step: ExecStep, send: Send) -> None:
         step.close_pipes()
     emptied = step.clear_out(job.host.settings["cleanup_timeout"])
     tallies = step.tallies()
+    step.vouch_for_peak(job.counters)
     job.counters.read()  # while the keepers, which count for a process tree, are still there
     with job.lock:
         if job.ending is not None or not emptied:

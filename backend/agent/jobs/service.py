@@ -19,7 +19,7 @@ from ..protocol import Change, Ended, Exec, HeldJob, Inventory, JobSettings, Pre
 from ..runtime import Agent, Call, Refusal
 from ..sampler import Sampler
 from ..topology import read_cpus, read_numa_memory
-from . import belongings, ending, running
+from . import belongings, clock, ending, running
 from .host import Host
 from .job import Job
 from .record import Record
@@ -31,7 +31,7 @@ _MOST_REMEMBERED = 10_000
 
 class Jobs:
     def __init__(self, agent: Agent, sampler: Sampler) -> None:
-        self._host = Host(agent, sampler, JobKeys(agent, self.join))
+        self._host = Host(agent, sampler, JobKeys(agent, self.join, self._goes_by_ancestry))
         self._folder = f"{agent.folder}/jobs"
         self._site: Site | None = None
         self._lock = threading.RLock()
@@ -48,6 +48,9 @@ class Jobs:
         agent.handle("thaw", lambda call, job: self._job(job).thaw())
         agent.handle("signal", lambda call, job, signal: self._job(job).signal(signal))
         agent.handle("set", lambda call, **args: self._job(args["job"]).change(cast(Change, args)))
+        agent.handle("job_clock", lambda call, job: clock.read(self._job(job)))
+        agent.handle("set_clock", lambda call, job, ran, release: clock.correct(self._job(job), ran, release))
+        agent.handle("expire", lambda call, job: clock.expire(self._job(job)))
         agent.handle("tally", lambda call, job: self._tally(job))
         agent.handle("end", lambda call, job, note=None: self._end(job, note or ""))
         agent.handle("forget", lambda call, job: self._forget(job))
@@ -74,6 +77,9 @@ class Jobs:
     def join(self, job: str, pid: int) -> dict[str, str]:
         """Puts a running process into a job, and returns the job's variables. The caller checks its uid."""
         return running.join(self._job(job), pid)
+
+    def _goes_by_ancestry(self) -> bool:
+        return self._host.driver.name == "processes"
 
     def _hello(self, settings: JobSettings) -> Inventory:
         host = self._host
@@ -290,9 +296,14 @@ class Jobs:
 def _held(record: Record) -> HeldJob:
     ended = record.ended is not None
     return HeldJob(
-        frozen=record.frozen, paused=record.paused, started=record.started, ended=ended, known=True
+        frozen=record.frozen,
+        paused=record.paused,
+        overdue=record.overdue,
+        started=record.started,
+        ended=ended,
+        known=True,
     )
 
 
 def _stranger() -> HeldJob:
-    return HeldJob(frozen=False, paused=False, started=False, ended=False, known=False)
+    return HeldJob(frozen=False, paused=False, overdue=False, started=False, ended=False, known=False)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..containment.base import Group, wait_until
-from ..counters import Usage
+from ..counters import Counters, Usage
 from ..runtime import Refusal
 from .host import Host
 from .limits import Breach, Limiter
@@ -40,12 +40,24 @@ class Step:
         self.reason = ""  # why corral killed it
         self._host = host
 
+    @property
+    def has_exited(self) -> bool:
+        """By its keepers' word, which a new agent has before it handles the exits."""
+        return all(
+            task.exited or (task.keeper and task.keeper.state.exit_status is not None)
+            for task in self.tasks.values()
+        )
+
     def clear_out(self, timeout: float) -> bool:
         return self.group.kill(timeout) and self.reap(timeout)
 
     def reap(self, timeout: float) -> bool:
         """Waits until its keepers have reaped everything, killing what was moved out of its group."""
         return wait_until(lambda: all(map(Task.kill_strays, self.tasks.values())), timeout)
+
+    def vouch_for_peak(self, counters: Counters) -> None:
+        for task in self.tasks.values():
+            task.vouch_for_peak(counters)
 
     def tallies(self, known: Usage | None = None) -> list[dict[str, Any]]:
         """`known` is the usage of its only task, where the job has had no other."""
@@ -166,7 +178,7 @@ class ExecStep(Step):
 
     def _over(self, breach: Breach) -> None:
         with self._verdict:
-            if self.reason:
+            if self.reason or (breach.kind == "time" and self.has_exited):
                 return
             self.reason = f"step {self.number} killed: {breach.describe(self._host.node)}"
         if breach.kind == "time":

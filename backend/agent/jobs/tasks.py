@@ -38,12 +38,14 @@ def order_for(record: Record, launch: Command, variables: dict[str, str]) -> Ord
     environment = {name: value for name, equals, value in pairs if name and equals}
     own = {**record.variables, **variables, "PWD": launch["directory"]}
     environment.update({os.fsencode(name): os.fsencode(value) for name, value in own.items()})
+    groups = _groups_of(record.runs_as, record.gid)
     return {
         "cgroups": [],
         "affinity": None,
         "uid": record.runs_as,
         "gid": record.gid,
-        "groups": _groups_of(record.runs_as, record.gid),
+        "groups": groups,
+        "submitter": (record.uid, groups if record.temp_uid is None else _groups_of(record.uid, record.gid)),
         "command": command,
         "environment": environment,
         "directory": launch["directory"],
@@ -139,7 +141,13 @@ class Task:
     def survey(self) -> None:
         """Counters know of peaks only since the first call."""
         self._counters = self._counters or self.group.counters()
+        self.vouch_for_peak(self._counters)
         self.usage = greatest(self.usage, self._counters.usage())
+
+    def vouch_for_peak(self, counters: Counters) -> None:
+        """Tells them of the largest process that has ended, less what it moved through mapped files."""
+        if (keeper := self.keeper) and keeper.state.max_rss:
+            counters.allow_for(keeper.state.max_rss - procfs.read_mapped_io(keeper.state.keeper))
 
     def reaped_usage(self) -> Usage:
         """The kernel's own account of the processes that have ended."""

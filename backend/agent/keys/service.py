@@ -8,7 +8,7 @@ import pwd
 import re
 import sys
 import threading
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import suppress
 
 from ..bootstrap import ROOT_STATE, agent_name
@@ -27,9 +27,10 @@ EDITOR = os.path.join(os.path.dirname(__file__), "authorized_keys.py")
 
 
 class JobKeys:
-    def __init__(self, agent: Agent, join: Join) -> None:
+    def __init__(self, agent: Agent, join: Join, goes_by_ancestry: Callable[[], bool] = bool) -> None:
         self._agent = agent
         self._join = join
+        self._goes_by_ancestry = goes_by_ancestry
         self._name = agent_name(agent.cluster, agent.node)
         self._open: dict[str, tuple[str, Door | None]] = {}  # each job's folder and socket
         self._locks: dict[int, threading.Lock] = {}
@@ -49,7 +50,7 @@ class JobKeys:
             files.write_files(
                 folder, grant, key, self._agent.node, login, siblings if self._agent.local else None
             )
-            self._open[job] = folder, Door(self._agent.loop, folder, grant, self._join)
+            self._open[job] = folder, self._door(folder, grant)
         except OSError as error:
             message = f"cannot write the job's key in {base}: {error.strerror}"
             raise Refusal(message, "CANNOT_WRITE_NODE_FILE") from error
@@ -81,12 +82,14 @@ class JobKeys:
                 if owner == self._name and job:
                     folder = f"{base}/{name}"
                     grant = _read_grant(folder) if job in live else None
-                    self._open[job] = (
-                        folder,
-                        Door(self._agent.loop, folder, grant, self._join) if grant else None,
-                    )
+                    self._open[job] = folder, self._door(folder, grant) if grant else None
         for job in [job for job in self._open if job not in live]:
             self.remove(job)
+
+    def _door(self, folder: str, grant: Grant) -> Door:
+        # Between local nodes there is no sshd to part a session from the node that opened it.
+        detach = self._agent.local and self._goes_by_ancestry()
+        return Door(self._agent.loop, folder, grant, self._join, detach)
 
     def _remove_shared_base(self) -> None:
         with suppress(OSError):

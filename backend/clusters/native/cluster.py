@@ -12,6 +12,7 @@ from backend.api.nodes import NodeAction
 from backend.api.request import Outcome
 from backend.clusters.base import Cluster
 from backend.clusters.native.admission import Admission
+from backend.clusters.native.clocks import Clocks
 from backend.clusters.native.consequences import kill, raise_event
 from backend.clusters.native.context import Context, places_of
 from backend.clusters.native.finish import Finisher, Tally, read_tally, tasks_in
@@ -51,7 +52,8 @@ class NativeCluster(Cluster):
         super().__init__(ledger)
         context = self._context = Context(settings, ledger, Links(fleet))
         self._terminals = Terminals(context)
-        suspension = self._suspension = Suspension(context)
+        clocks = Clocks(context)
+        suspension = self._suspension = Suspension(context, clocks)
         resizer = Resizer(context, suspension)
         finisher = Finisher(context, lambda key: self.final_usage(key))
         self._supervisor = Supervisor(
@@ -62,8 +64,8 @@ class NativeCluster(Cluster):
         self._job_control = JobControl(context, suspension, resizer)
         self._node_control = NodeControl(context)
         self._closed = False
-        Reconciler(context, suspension, finisher)
-        fleet.on_report("job", JobReport, partial(take_report, ledger))
+        Reconciler(context, suspension, finisher, clocks)
+        fleet.on_report("job", JobReport, partial(take_report, ledger, clocks))
 
     async def start(self) -> None:
         if SECRET_MARK not in self.ledger.marks:

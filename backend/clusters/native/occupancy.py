@@ -141,7 +141,8 @@ class Occupancy:
     def open_nodes(self, ask: Ask) -> Collection[str]:
         """Nodes in service with room for one share of the ask, reservations aside, in order."""
         size = Ask(cpus=ask.cpus, mem=ask.mem, devices=ask.devices)
-        names, changed = self._open.pop(size, None) or (SortedSet(key=node_order), set(self._ledger.nodes))
+        known = self._open.pop(size, None)
+        names, changed = known or (SortedSet(key=node_order), set(self._ledger.nodes))
         self._open[size] = names, changed
         if len(self._open) > SIZES_REMEMBERED:
             del self._open[next(iter(self._open))]

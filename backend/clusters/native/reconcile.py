@@ -6,6 +6,7 @@ from msgspec import Struct, ValidationError, convert
 
 from backend.agent.protocol import DeviceSettings, JobSettings
 from backend.clusters.native.admission import members
+from backend.clusters.native.clocks import Clocks
 from backend.clusters.native.consequences import begin_ending
 from backend.clusters.native.context import Context, places_of
 from backend.clusters.native.finish import Finisher, Tally, raise_failures, read_tally
@@ -22,6 +23,7 @@ MAX_ID_JUMP = 10**9  # so that one node's nonsense cannot use up the job ids
 class Held(Struct):
     frozen: bool = False
     paused: bool = False
+    overdue: bool = False
 
 
 class Inventory(Struct):
@@ -30,7 +32,8 @@ class Inventory(Struct):
 
 
 class Reconciler:
-    def __init__(self, context: Context, suspension: Suspension, finisher: Finisher) -> None:
+    def __init__(self, context: Context, suspension: Suspension, finisher: Finisher, clocks: Clocks) -> None:
+        self._clocks = clocks
         self._context = context
         self._suspension = suspension
         self._finisher = finisher
@@ -96,7 +99,9 @@ class Reconciler:
         context.links.found(node)
         for job in context.ledger.jobs_on(node):
             held = inventory.jobs.get(job.id)
-            if held and job.state in STARTED and not held.paused and held.frozen != (job.state in FROZEN):
+            if held and held.overdue:
+                self._clocks.overdue(job, node)
+            elif held and job.state in STARTED and not held.paused and held.frozen != (job.state in FROZEN):
                 context.background.spawn(self._suspension.align(job, [node]))
 
     async def _sort_strangers(self, node: str, inventory: Inventory) -> tuple[list[Job], list[str]]:

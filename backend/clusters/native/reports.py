@@ -6,18 +6,20 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from backend.clusters.native.clocks import Clocks
 from backend.clusters.native.consequences import begin_ending, mark_running
 from backend.fleet.reports import Report
 from backend.model.jobs import ENDED, ON_NODES, STARTED, Job, JobState
 from backend.store.change import Change
 from backend.store.ledger import Ledger
 
+Pauses = tuple[tuple[float, float | None], ...]
 _SIGNAL_NAMES = {128 + number: number.name for number in signal.Signals}
 
 
 class JobReport(Struct):
     job: str
-    what: Literal["exited", "killed", "paused", "notice"]
+    what: Literal["exited", "killed", "paused", "overdue", "notice"]
     event: Annotated[str, Meta(pattern=r"^[A-Z_]{1,64}\Z")] | None = None
     message: str = ""
     exit_status: Annotated[int, Meta(ge=0, le=255)] | None = None
@@ -29,7 +31,11 @@ def _exit_reason(status: int | None) -> str:
     return f"exited with status {status}" + (f" ({name})" if name else "")
 
 
-async def take_report(ledger: Ledger, node: str, report: Report[JobReport]) -> None:
+async def take_report(ledger: Ledger, clocks: Clocks, node: str, report: Report[JobReport]) -> None:
+    if report.body.what == "overdue":
+        if (late := ledger.job_with_id(report.body.job)) and node in late.nodes[1:]:
+            clocks.overdue(late, node)
+        return
     mark = f"reports/{node}"
 
     def decide(change: Change) -> None:
@@ -48,6 +54,13 @@ async def take_report(ledger: Ledger, node: str, report: Report[JobReport]) -> N
     await ledger.commit(decide)
 
 
+def _paused_since(pauses: Pauses, moment: float) -> Pauses:
+    """Several nodes may each pause a job, and be heard of in any order."""
+    if pauses and pauses[-1][1] is None:
+        pauses, moment = pauses[:-1], min(moment, pauses[-1][0])
+    return (*pauses, (max([moment, *(stop or 0 for _, stop in pauses[-1:])]), None))
+
+
 def _apply(change: Change, node: str, job: Job, report: JobReport, happened: float) -> None:
     first = node == job.shares[0].node
     if report.what == "exited" and not first:
@@ -64,14 +77,23 @@ def _apply(change: Change, node: str, job: Job, report: JobReport, happened: flo
         return
     if report.what == "paused":
         advice = f"raise it with `corral set {job.id} --mem SIZE`, then `corral resume {job.id}`"
-        change.put_job(job.with_control(at_limit=True, resume_at=None), reason=f"{report.message}; {advice}")
+        change.put_job(
+            job.with_control(at_limit=True, resume_at=None),
+            reason=f"{report.message}; {advice}",
+            pauses=_paused_since(job.pauses, happened),
+        )
         text = f"job {job.id} ({job.name}) of {job.user}: {report.message}; {advice}"
         change.notify("Jobs paused at a limit", text, job=job)
         change.notify_owner(job, "Jobs paused at a limit", text)
         return
     killed = report.what == "killed"
     job = change.put_job(
-        job.with_control(killed=killed), exit_status=report.exit_status if first else None, ended=happened
+        job.with_control(killed=killed),
+        exit_status=report.exit_status if first else None,
+        ended=happened,
+        pauses=tuple(
+            (start, min(stop or happened, happened)) for start, stop in job.pauses if start < happened
+        ),
     )
     if killed:
         begin_ending(change, job, JobState.ERROR, report.message)

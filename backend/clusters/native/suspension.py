@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from backend.clusters.native.clocks import Clocks
 from backend.clusters.native.consequences import facts_of, raise_event
 from backend.clusters.native.context import Context, places_of, wrong_state
 from backend.clusters.native.hooks import run_hook
@@ -33,8 +34,9 @@ class Suspension:
     """A freeze is recorded after the kernel confirms it. One that a crash left unrecorded was never
     acknowledged, and `align` undoes it."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, clocks: Clocks) -> None:
         self._context = context
+        self._clocks = clocks
 
     async def _tell(self, job: Job, op: str, nodes: Iterable[str] | None = None) -> Failures:
         links, timeout = self._context.links, self._context.config.jobs.freeze_timeout
@@ -184,6 +186,8 @@ class Suspension:
             if places_of(job)
             else None
         )
+        if not hook:
+            await self._clocks.put_right(job)
         if not hook and (failures := await self._tell(job, "thaw")):
             await self._tell(job, "freeze", [node for node in job.nodes if context.links.ready(node)])
 
