@@ -100,9 +100,12 @@ def choose(words: list[str]) -> tuple[Command, str, list[str]]:
 def explain_unknown(name: str) -> str:
     from difflib import get_close_matches
 
-    if name in GROUPS:
-        verbs = [known.split()[1] for known in LISTED if known.startswith(f"{name} ")]
-        return f"`corral {name}` needs one of: {', '.join(verbs)}"
+    group, _, verb = name.partition(" ")
+    if group in GROUPS:
+        verbs = [known.split()[1] for known in LISTED if known.startswith(f"{group} ")]
+        # Only the verb is compared: the group's name alone would make any of its commands look close.
+        if not get_close_matches(verb.lower(), verbs):
+            return f"`corral {group}` needs one of: {', '.join(verbs)}"
     elsewhere = [known for known in LISTED if known.endswith(f" {name}")]
     close = elsewhere or get_close_matches(name.lower(), LISTED, n=1)
     advice = f"did you mean `corral {close[0]}`?" if close else "`corral --help` lists the commands"

@@ -56,6 +56,8 @@ def test_each_command_has_help_with_examples_that_parse_and_a_place_in_the_docs(
     ("line", "expected"),
     [
         ("jbos", "did you mean `corral jobs`?"),
+        ("node n1", "`corral node` needs one of: "),
+        ("node haal n1", "did you mean `corral node heal`?"),
         ("drain n1", "did you mean `corral node drain`?"),
         ("node", "needs one of: state, drain"),
         ("run --mem 4000 -- true", "--mem: '4000' has no unit: write 4000M or 4000G"),

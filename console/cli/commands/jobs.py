@@ -25,9 +25,9 @@ def _worded(word: Callable[[Value], str], values: Iterable[Value]) -> list[str]:
 
 def _remark(job: JobRow) -> str:
     if not (job.flags or job.stale or job.forecast or job.array_size > 1):
-        return job.reason
+        return words.reason(job)
     tasks = count_of(job.array_size, "task") if job.array_size > 1 else ""
-    return "; ".join(filter(None, (tasks, job.reason, words.flags(job), job.forecast)))
+    return "; ".join(filter(None, (tasks, words.reason(job), words.flags(job), job.forecast)))
 
 
 def _table(jobs: list[JobRow], finished: bool) -> list[Column]:
