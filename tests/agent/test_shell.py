@@ -50,7 +50,9 @@ def test_it_keeps_nothing_of_whoever_started_it(tmp_path, puppet):
         assert os.readlink(process / "cwd") == "/"
         assert os.getsid(agent.pid) == agent.pid
         assert held.name not in [os.readlink(fd) for fd in (process / "fd").iterdir()]
-        assert int(run(agent, "grep SigIgn /proc/self/status")[1].split()[1], 16) == 0
+        ignored = int(run(agent, "grep SigIgn /proc/self/status")[1].split()[1], 16)
+        # The C library keeps a few signals to itself, and `make` leaves one of them ignored.
+        assert [number for number in signal.valid_signals() if ignored >> (number - 1) & 1] == []
         assert run(agent, "nice")[1].strip() == "0"
 
 

@@ -128,10 +128,13 @@ def test_500_jobs_leave_no_key_and_no_user(rerun_privately, new_node, tmp_path):
     if rerun_privately():
         return
     node, homes = new_node("auto", as_over_ssh=True), [Path("/var/tmp", name) for name in ("ann", "bob")]
-    for home in homes:
+    for uid, home in enumerate(homes, STRANGER):
         (home / ".ssh").mkdir(parents=True)
         (home / ".ssh/authorized_keys").write_text("# their own\n")
-        subprocess.run(["/usr/sbin/useradd", "-MNl", "-d", home, home.name], check=True)
+        subprocess.run(["/usr/sbin/groupadd", f"-g{uid}", home.name], check=True)
+        subprocess.run(
+            ["/usr/sbin/useradd", "-Ml", f"-u{uid}", f"-g{uid}", "-d", home, home.name], check=True
+        )
         subprocess.run(["chown", "-R", home.name, home], check=True)
     subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / "key"], check=True)
     key = {

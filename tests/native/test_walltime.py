@@ -60,3 +60,20 @@ def test_at_the_walltime_every_node_gets_sigterm(site):
     site.act("set", id, time=site.corral.job(id)["run_seconds"] + 2)
     job = site.wait(id)
     assert job.state == "Error" and "walltime" in job.reason and (site.work / "saved").exists()
+
+
+def test_a_pause_on_another_node_counts_from_when_it_happened(site):
+    (site.work / "grow").write_text(f"echo $$ >worker; {GROW}; touch grown")
+    id = site.start("$CORRAL_SSH local2 exec sh grow; sleep 1000", nodes=2, mem=64 << 20, on_limit="suspend")
+    worker = worker_of(site)
+    site.corral.down()
+    (site.work / "go").touch()
+    wait_until(lambda: is_frozen(worker))
+    site.corral.up()
+    site.wait(id, "Suspended")
+    ((paused_at, _),) = site.detail(id).pauses
+    (event,) = [event for event in site.events(id) if event.type == "MEMORY_LIMIT"]
+    assert paused_at == pytest.approx(event.time, abs=0.001)
+    site.act("set", id, mem=512 << 20)
+    site.act("resume", id)
+    wait_until((site.work / "grown").exists)

@@ -128,8 +128,13 @@ class LocalAgent:
             launcher = subprocess.Popen(command, stdin=theirs, stdout=theirs, **self._popen)
         self._socket.sendall(self.package.opening(order))
         lines = self._socket.makefile("rb")
-        said = next((line.decode() for line in lines if order["marker"].encode() in line), "nothing")
-        launcher.wait(TIMEOUT)
+        words = (line.decode() for line in lines if order["marker"].encode() in line)
+        while (said := next(words, "nothing")).split()[1:] == ["code"]:
+            self._socket.sendall(self.package.archive)
+        if order["folder"]:
+            launcher.wait(TIMEOUT)
+        else:  # as over SSH, it stays for as long as the link
+            threading.Thread(target=launcher.wait, daemon=True).start()
         assert said.split()[1:] == ["ready"], f"the launcher said {said}\n{self.log()}"
         self._requests = {}
         self._reader = threading.Thread(target=self._read, args=(lines, self._requests), daemon=True)
