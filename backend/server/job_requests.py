@@ -99,9 +99,9 @@ class JobRequests:
             raise UsageError(f"give either job ids (at most {MAX_IDS:,}) or --where FILTER")
         if action.duration is not None and not 0 < action.duration <= MAX_DURATION:
             raise UsageError("--for must be more than zero, and at most 100 years")
-        jobs: dict[int, Job] = {}
+        jobs: dict[str, Job] = {}  # by id: the tasks of a folded array share a key
         if request.where is not None:
-            jobs = {job.key: job for job in self._select(caller, request.where) if caller.owns(job.uid)}
+            jobs = {job.id: job for job in self._select(caller, request.where) if caller.owns(job.uid)}
             if not jobs:
                 raise CorralError(
                     f"no unfinished job{'' if caller.admin else ' of yours'} matches that filter"
@@ -112,7 +112,7 @@ class JobRequests:
                     if not cluster.may_see(caller, job):
                         raise no_such_job(id)
                     _must_own(caller, job)
-                    jobs[job.key] = job
+                    jobs[job.id] = job
             except CorralError as error:
                 yield Outcome(id[:40], False, str(error).removeprefix(f"job {id} "))
         if jobs:

@@ -41,7 +41,8 @@ events AS (
     INSERT INTO events
     SELECT id, to_timestamp(time), type, job, job_key, nodes, actor, message
     FROM json_to_recordset(%(events)s::json) AS e(
-        id bigint, time float8, type text, job text, job_key bigint, nodes text[], actor text, message text))"""
+        id bigint, time float8, type text, job text, job_key bigint,
+        nodes text[], actor text, message text))"""
 
 _NOTICES = "notices AS (INSERT INTO outbox (record) SELECT * FROM jsonb_array_elements(%(notices)s::jsonb))"
 

@@ -51,7 +51,7 @@ def proving_ground():
 
 
 def settle(site):
-    """Waits until the cluster is whole, lifting suspicions as an admin would, and no job is changing state."""
+    """Waits until the cluster is whole and no job is changing state. Lifts suspicions, as an admin would."""
 
     def is_whole():
         with suppress(CorralError):
