@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from backend.api.request import Outcome, Request
 from backend.model.jobs import Ask, JobState, Launch, Share, Task, Usage
@@ -224,7 +224,7 @@ class ActOnJobs(Request[Outcome], kw_only=True):
     """One outcome for each job, as its nodes confirm."""
 
     action: JobAction
-    ids: list[str] = []
+    ids: list[str] = field(default_factory=list)
     where: str | None = None
 
 

@@ -34,7 +34,8 @@ def report(outcomes: Iterable[Outcome], noun: str, as_json: bool, force_with: st
 
         show_json(outcomes)
     for outcome in outcomes:
-        line = f"{noun} {outcome.target}: {outcome.message}"
+        names_itself = outcome.message.startswith("there is no ")
+        line = outcome.message if names_itself else f"{noun} {outcome.target}: {outcome.message}"
         if not outcome.ok:
             advise = outcome.needs_force and force_with not in line
             complain(f"{line}\nAdd {force_with} to do it all the same." if advise else line)
