@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,11 @@ settings.load_profile("corral")
 
 for name in [name for name in os.environ if name.startswith("CORRAL_")]:
     del os.environ[name]  # a test must never reach the cluster of whoever runs it
+
+# A run in the background or under nohup ignores these, and so would every program that a test starts.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture

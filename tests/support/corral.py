@@ -17,6 +17,13 @@ ROOT = Path(__file__).parents[2]
 THIS_CHECKOUT = (sys.executable, "-P", "-m", "console.cli")
 
 
+class _Command(subprocess.Popen):
+    def __exit__(self, failure, *rest):
+        if failure:  # or a failed test would wait for ever on a command that follows something
+            self.kill()
+        super().__exit__(failure, *rest)
+
+
 class Corral:
     """Leaving its `with` block kills the jobs, stops everything and removes the folders.
 
@@ -67,7 +74,7 @@ class Corral:
             defaults |= {"user": user, "group": user, "extra_groups": []}
             variables |= {"HOME": str(self.work), "PATH": os.defpath}
         words = [word if isinstance(word, bytes) else str(word) for word in words]
-        return subprocess.Popen([*(program or self.program), *words], env=variables, **defaults | options)
+        return _Command([*(program or self.program), *words], env=variables, **defaults | options)
 
     def cli(self, *words, status=0, input=None, timeout=2 * PATIENCE, **options):
         """Runs `corral WORDS...`; asserts that it did not crash, and its exit status unless that is None."""
