@@ -9,6 +9,7 @@ import signal
 from collections.abc import Sequence
 from contextlib import suppress
 
+from .. import procfs
 from ..counters import Cgroup2Counters, Counters
 from .base import NO_AFFINITY, NO_DEVICES, NO_KERNEL_LIMIT, NO_PROCESS_CAP, DeviceNumber, MemoryAlarm
 from .cgroups import Cgroup, CgroupDriver, read, read_keys, write
@@ -51,7 +52,17 @@ class Cgroup2(Cgroup):
         return _Events(self.members, limit, pause) if "memory" in self.paths else None
 
     def is_frozen(self) -> bool:
-        return bool(read_keys(f"{self.members}/cgroup.events").get("frozen"))
+        return bool(read_keys(f"{self.members}/cgroup.events").get("frozen")) or self._is_held_at_limit()
+
+    def _is_held_at_limit(self) -> bool:
+        """A task that is throttled inside a system call freezes only once the limit is raised."""
+        high = read(f"{self.members}/memory.high")
+        return (
+            high.isdigit()
+            and read(f"{self.members}/cgroup.freeze") == "1"
+            and int(read(f"{self.members}/memory.current") or 0) > int(high)
+            and all(process.state != "R" for process in procfs.read_processes(self.pids()).values())
+        )
 
     def thaw(self) -> None:
         write(f"{self.members}/cgroup.freeze", 0)
