@@ -116,6 +116,43 @@ def test_hold_release_walltime_and_signal(corral, lab, installed):
     assert corral.wait(waiting)["exit_status"] == 0
 
 
+def test_a_users_kill_of_her_suspended_job_is_accepted(corral, lab, installed):
+    id = start(corral)
+    corral.cli("suspend", id)
+    assert "grace time" in corral.as_user("alice", installed, "kill", id).stdout
+    assert sql(lab, f"SELECT count(*) FROM frag_jobs WHERE frag_id_job = {id}") == "1"
+    lab.run("oarresume", id)
+    corral.wait(id)
+
+
+def test_a_user_cannot_release_an_admins_hold(corral, lab, installed):
+    id = lab.submit("true", "-a", start(corral))
+    corral.cli("hold", id)
+    assert "only an admin" in corral.as_user("alice", installed, "resume", id, status=1).stderr
+    assert lab.state(id) == "Hold"
+    corral.cli("resume", id)
+    corral.as_user("alice", installed, "hold", id)
+    corral.as_user("alice", installed, "resume", id)
+
+
+def test_bytes_that_are_not_utf8_spoil_no_listing(corral, lab):
+    def encode_as(name):
+        sql(lab, f"UPDATE pg_database SET encoding = pg_char_to_encoding('{name}') WHERE datname = 'oar'")
+        sql(lab, "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'oar_ro'")
+
+    id = lab.submit("true", "--hold")
+    encode_as("SQL_ASCII")
+    try:
+        sql(lab, rf"UPDATE jobs SET job_name = E'caf\xe9 \xc3\xa9' WHERE job_id = {id}")
+        wait_until(lambda: "caf\ufffd é" in [job["name"] for job in corral.json("jobs")], every=0.3)
+        corral.cli("queue", "start", "default")
+        wait_until(lambda: "stale" not in corral.cli("doctor", status=None).stdout)
+    finally:
+        sql(lab, f"UPDATE jobs SET job_name = '' WHERE job_id = {id}")
+        encode_as("UTF8")
+        wait_until(lambda: corral.cli("kill", id, status=None).returncode == 0)
+
+
 def test_an_exit_status_is_decoded(corral, lab):
     assert corral.wait(lab.submit("exit 7"))["exit_status"] == 7
 

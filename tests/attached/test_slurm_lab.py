@@ -3,6 +3,8 @@
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -130,6 +132,15 @@ def test_a_timed_suspension_ends_by_itself(corral, lab):
     ]
 
 
+def test_a_plain_suspend_cancels_the_timer(corral, lab):
+    timed, kept = start(corral), start(corral)
+    corral.cli("suspend", "--for", "12s", kept)
+    assert "no longer resume" in corral.cli("suspend", kept).stdout
+    corral.cli("suspend", "--for", "12s", timed)
+    corral.wait(timed, "Running")
+    assert lab.state(kept) == "SUSPENDED"
+
+
 def test_hold_release_walltime_and_signal(corral, lab):
     waiting = lab.submit("true", "--begin=now+1hour")
     corral.cli("hold", waiting)
@@ -184,6 +195,28 @@ def test_single_waiting_tasks_are_held_released_and_given_time(corral, lab):
     assert tasks("JobHeld") == [4, 6]
     corral.cli("set", f"{array}_2", "--time", "7m")
     assert tasks(" 7:00") == [2]
+
+
+def test_several_tasks_of_one_row_are_each_acted_on(corral, lab):
+    array = lab.submit("true", "--array=1-6", "--begin=now+1hour")
+    assert corral.cli("hold", f"{array}_2", f"{array}_4").stdout.count("held (1 task)") == 2
+    assert corral.cli("kill", f"{array}_3", f"{array}_5").stdout.count("killed (1 task)") == 2
+    left = dict(line.split() for line in lab.run("squeue", "-hr", "-o", "%K %r").splitlines())
+    assert {task: "Held" in why for task, why in left.items()} == {
+        "1": False,
+        "2": True,
+        "4": True,
+        "6": False,
+    }
+
+
+def test_a_waiting_heterogeneous_job_is_killed_only_whole(corral, lab):
+    submit = ("sbatch", "--parsable", "--begin=now+1hour", "-n1", ":", "-n1", "--wrap", "true")
+    id = lab.run(*submit, user="alice").strip()
+    assert f"`corral kill {id}`" in corral.cli("kill", f"{id}+0", status=1).stderr
+    assert len(lab.run("squeue", "-h").splitlines()) == 2
+    assert corral.cli("kill", id).stdout.count("killed") == 2
+    assert not lab.run("squeue", "-h")
 
 
 def test_heterogeneous_parts_are_distinct(corral, lab):
@@ -317,6 +350,19 @@ def test_a_busy_cluster_gets_one_request_a_second():
         wait_until(lambda: not lab.run("squeue", "-h") and not corral.json("jobs"), timeout=150, every=2)
         assert sum(map(int, calls.read_text().split())) <= BURST + time.monotonic() - began
         assert [job["state"] for job in corral.json("jobs", "--all")] == ["Terminated"] * 60
+
+
+def test_slow_kills_neither_flood_slurm_nor_stop_the_listings():
+    with SlurmLab("KillWait=25") as lab, Attached(lab) as corral, ThreadPoolExecutor() as pool:
+        calls = corral.folder / "calls"
+        wrap(corral, "squeue", f'echo "$*" | grep -c -e --jobs= >>{calls}')
+        corral.attach()
+        stubborn = [start(corral, "trap '' TERM; echo ready; sleep 600", "-w", node) for node in lab.nodes]
+        wait_until(lambda: all(corral.cli("logs", id, status=None).stdout for id in stubborn))
+        calls.write_text("")
+        assert all("killed" in done.stdout for done in pool.map(partial(corral.cli, "kill"), stubborn))
+        reads = calls.read_text().split()
+        assert reads.count("1") <= 22 and reads.count("0") >= 4  # of one job, and of all
 
 
 def test_thousands_of_jobs_are_killed_at_once():

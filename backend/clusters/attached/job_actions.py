@@ -25,7 +25,7 @@ from backend.store.ledger import Ledger
 from backend.tasks import Background
 
 PATIENCE = 60.0
-_LOOKS = (0.2, 0.4, 0.8)  # seconds between reads of the scheduler; then one each
+_LOOKS = (0.2, 0.4, 0.8)  # seconds between an action's own reads; then the routine listing tells
 _THAW_TRIES = 10
 _UNFINISHED = frozenset(JobState) - ENDED
 
@@ -87,7 +87,9 @@ class JobActions:
 
     async def _carry_out(self, order: Order, asked: list[Job]) -> None:
         await self._read(order, asked, neighbours=order.action.verb == "resume" and not order.action.force)
-        jobs = [job for each in asked for job in self._eligible(order, each)]
+        jobs = [job for each in asked for job in await self._eligible(order, each)]
+        if order.action.verb == "kill":
+            jobs = self._without_lone_parts(order, jobs)
         if order.action.verb == "resume" and not order.action.force:
             jobs = await self._without_clashes(order, jobs)
         if not jobs:
@@ -95,12 +97,22 @@ class JobActions:
         complaints = await self._scheduler.command_jobs(order.rights, jobs, order.action)
         accepted = [job for job in jobs if job.id not in complaints]
         logged = self.background.spawn(self._ledger.commit(lambda change: self._log(change, order, accepted)))
+        if order.action.verb == "kill" and (
+            put_off := await self._scheduler.hasten_kill(order.rights, accepted)
+        ):
+            for job in jobs:
+                if job.id in put_off:
+                    order.tell(job, True, put_off[job.id])
+            jobs = [job for job in jobs if job.id not in put_off]
         await self._verify(order, jobs, complaints)
         await logged
 
     async def _read(self, order: Order, jobs: list[Job], *, neighbours: bool = False) -> None:
         everything = neighbours and any(job.state in FROZEN for job in jobs)
         await self._poller.read_jobs(None if everything else {ids.family(job.id) for job in jobs})
+        await self._read_tasks(order, jobs)
+
+    async def _read_tasks(self, order: Order, jobs: list[Job]) -> None:
         if order.action.verb in _BY_TASK:
             for array in {ids.family(job.id) for job in jobs if "_" in job.id and job.state in QUEUED}:
                 self._poller.allowance.spend(1)
@@ -118,19 +130,48 @@ class JobActions:
         tasks = order.tasks.get(ids.family(job.id))
         return [part for row in rows for part in (_unfold(row, tasks) if tasks else [row])]
 
-    def _eligible(self, order: Order, asked: Job) -> list[Job]:
+    async def _eligible(self, order: Order, asked: Job) -> list[Job]:
         verb, eligible = order.action.verb, []
         rows = self._now(order, asked)
         if not rows:
             order.tell(asked, False, "has ended")
         for job in rows:
             if job.state in _ALREADY.get(verb, ()) and not order.action.duration:
-                order.tell(job, True, f"is {job.state} already")
+                if job.control.resume_at:
+                    await self._note(job, resume_at=None)
+                await self._note_hold(order, job)
+                timer = "; it will no longer resume by itself" if job.control.resume_at else ""
+                order.tell(job, True, f"is {job.state} already{timer}")
+            elif verb == "resume" and job.control.held_by_admin and order.rights is not None:
+                order.tell(job, False, "was held by an admin, so only an admin may release it")
             elif job.state in _FROM[verb] and job.labels and "~" not in job.id:
                 eligible.append(job)
             else:
                 order.tell(job, False, f"is {job.state} ({job.reason}), so it cannot be {_DONE[verb]}")
         return eligible
+
+    async def _note(self, job: Job, **fields: object) -> None:
+        def note(change: Change) -> None:
+            if (record := change.job(job.key)) and record.state in FROZEN | {JobState.HOLD}:
+                change.put_job(record.with_control(**fields))
+
+        await self._ledger.commit(note)
+
+    async def _note_hold(self, order: Order, job: Job) -> None:
+        if order.action.verb == "hold" and order.rights is None and not self._scheduler.guards_holds:
+            await self._note(job, held_by_admin=True)
+
+    def _without_lone_parts(self, order: Order, jobs: list[Job]) -> list[Job]:
+        """Slurm kills a waiting heterogeneous job whole, or not at all."""
+        named, kept = {job.id for job in jobs}, []
+        for job in jobs:
+            parts = self._agents.mirror.relatives(job.id) if "+" in job.id and job.state in QUEUED else []
+            if all(part.id in named for part in parts):
+                kept.append(job)
+            else:
+                whole = f"`corral kill {ids.family(job.id)}` kills all its parts"
+                order.tell(job, False, f"cannot be killed alone while it waits: {whole}")
+        return kept
 
     async def _without_clashes(self, order: Order, jobs: list[Job]) -> list[Job]:
         resuming = [job for job in jobs if job.state in FROZEN]
@@ -180,13 +221,17 @@ class JobActions:
         return all(map(wanted[action.verb], self._now(order, job)))
 
     async def _verify(self, order: Order, waiting: list[Job], complaints: dict[str, str]) -> None:
-        deadline, looks = time.monotonic() + PATIENCE, iter(_LOOKS)
+        deadline, looks = time.monotonic() + PATIENCE, 0
         confirmations = []
         hurried, settled = time.monotonic(), False
         while waiting:
             trouble = ""
             try:
-                if not settled:
+                if looks > len(_LOOKS):
+                    self._poller.keep_listing()
+                    if self._poller.allowance.left >= 1:
+                        await self._read_tasks(order, waiting)
+                elif not settled:
                     await self._read(
                         order, [job for job in waiting if not self._is_up_to_nodes(job, order.action)]
                     )
@@ -207,7 +252,8 @@ class JobActions:
                 hurried = time.monotonic()
                 await self._scheduler.hurry(order.rights)
             if waiting:
-                await self._pause(order, waiting, next(looks, 1.0))
+                await self._pause(order, waiting, _LOOKS[looks] if looks < len(_LOOKS) else 1.0)
+                looks += 1
                 settled = all(self._reached(order, job) for job in waiting)
         await asyncio.gather(*confirmations)
 
@@ -241,6 +287,7 @@ class JobActions:
     async def _confirm(self, order: Order, job: Job) -> None:
         verb = order.action.verb
         message = "released" if verb == "resume" and job.state is JobState.HOLD else _DONE[verb]
+        await self._note_hold(order, job)
         if verb == "set":
             message = f"walltime is {format_duration(self._scheduler.granted_time(order.action.time or 0))}"
         if "_" in job.id:

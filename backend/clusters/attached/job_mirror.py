@@ -141,6 +141,8 @@ class JobMirror:
         job = runs.updated(known, sighting, known.key if known else change.new_job_key(), change.now)
         if known and known.state in FROZEN and job.state not in FROZEN:
             job = job.with_control(resume_at=None)
+        if job.control.held_by_admin and job.state is not JobState.HOLD:
+            job = job.with_control(held_by_admin=False)
         job = self._amend(known, job)
         if job.state in ENDED:
             job = replace(job, usage=self._final_usage(job.key), ended=job.ended or change.now)

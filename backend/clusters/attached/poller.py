@@ -113,6 +113,14 @@ class Poller:
             self.allowance.spend(len(numbers))
             await asyncio.gather(*map(self._mirror.read_one, numbers))
 
+    def keep_listing(self) -> None:
+        """For actions that take long: however many wait, they share the routine listing, at its best pace."""
+        jobs = self._jobs
+        if not jobs.reading and time.monotonic() - jobs.ended >= jobs.rest:
+            self._begin(jobs)
+        if jobs.trouble:
+            raise CorralError(jobs.trouble)
+
     async def look_up(self, number: str) -> None:
         """Reads a job that someone has named. With no allowance left, all who ask share the next listing."""
         if self.allowance.left >= 1:
@@ -143,8 +151,7 @@ class Poller:
         waited = time.monotonic() - routine.ended
         if waited < routine.rest:
             return routine.rest - waited
-        needed = _RESERVE if waited < _OVERDUE * routine.rest else 0
-        if self.allowance.left >= needed:
+        if self.allowance.left >= _RESERVE or waited >= _OVERDUE * routine.rest:
             self._begin(routine)
         return 0.25
 

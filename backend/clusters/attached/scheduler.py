@@ -7,11 +7,17 @@ from msgspec import Struct
 
 from backend.api.jobs import JobAction
 from backend.api.nodes import NodeAction
-from backend.model.callers import Caller
+from backend.model.callers import SYSTEM, Caller
 from backend.model.jobs import Job
 from backend.model.nodes import NodeState, Queue
 
 Rights = Caller | None  # whom a command runs as; None is the server
+HEALTH_DRAIN = f"{SYSTEM}: "  # begins the reason of each drain that corral sets by itself
+
+
+def itself(kind: str) -> str:
+    """The actor of a fault that the scheduler found. No user has such a name, though one is called slurm."""
+    return f"{kind} itself"
 
 
 class Sighting(Struct, frozen=True, gc=False):
@@ -65,6 +71,7 @@ class Scheduler(ABC):
     version = ""
     private: Collection[str] = ()  # what users may not see: "jobs" (of others), "nodes", "partitions"
     keeps_log = False
+    guards_holds = True  # it keeps a user from releasing an admin's hold
 
     @abstractmethod
     def check(self) -> None:
@@ -118,6 +125,10 @@ class Scheduler(ABC):
 
     async def clashes(self, resuming: list[Job], neighbours: Mapping[str, list[Job]]) -> dict[str, list[str]]:
         """For each job, the ids of the running `neighbours` (by node) whose cores it would share."""
+        return {}
+
+    async def hasten_kill(self, rights: Rights, jobs: list[Job]) -> dict[str, str]:
+        """Follows a kill that was accepted. Returns what to say of each job whose end has to wait."""
         return {}
 
     def explain_delay(self, job: Job, action: JobAction) -> str | None:

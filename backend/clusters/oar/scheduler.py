@@ -8,6 +8,8 @@ from typing import Any, LiteralString
 
 import psycopg
 from msgspec import DecodeError
+from psycopg.abc import Buffer
+from psycopg.adapt import Loader
 
 from backend.api.jobs import JobAction
 from backend.api.nodes import NodeAction
@@ -28,6 +30,11 @@ _VERBS = {"suspend": ("oarhold", "-r"), "hold": ("oarhold",), "resume": ("oarres
 _SIGNALS = {number.value: number.name.removeprefix("SIG") for number in signal.Signals}
 
 
+class _LenientText(Loader):
+    def load(self, data: Buffer) -> str:
+        return bytes(data).decode(errors="replace")
+
+
 class Oar(Scheduler):
     kind = "oar"
     name = "OAR"
@@ -35,6 +42,7 @@ class Oar(Scheduler):
         "oar.conf needs JOB_RESOURCE_MANAGER_PROPERTY_DB_FIELD and a resource manager that uses cgroups"
     )
     keeps_log = True
+    guards_holds = False
 
     def __init__(self) -> None:
         self._commands = Commands(())
@@ -73,7 +81,7 @@ class Oar(Scheduler):
 
     async def _connect(self) -> psycopg.AsyncConnection[Any]:
         conf = self._conf
-        return await psycopg.AsyncConnection.connect(
+        connection = await psycopg.AsyncConnection.connect(
             host=conf.get("DB_HOSTNAME"),
             port=conf.get("DB_PORT") or None,
             dbname=conf.get("DB_BASE_NAME", "oar"),
@@ -85,6 +93,12 @@ class Oar(Scheduler):
             options="-c default_transaction_read_only=on -c jit=off",
             autocommit=True,
         )
+        if connection.info.parameter_status("server_encoding") == "SQL_ASCII":
+            # Such a database stores any bytes, and fails a whole query that asks for them as UTF-8.
+            await connection.execute("SET client_encoding = SQL_ASCII")
+            for type in ("text", "varchar"):
+                connection.adapters.register_loader(type, _LenientText)
+        return connection
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -163,13 +177,15 @@ class Oar(Scheduler):
         if action.verb == "signal":
             name = _SIGNALS.get(action.signal or 0, str(action.signal))
             return await self._run_on(rights, ("oardel", "-s", name), jobs)
-        complaints = await self._run_on(rights, _VERBS[action.verb], jobs)
-        if action.verb == "kill":
-            # A frozen job cannot act on OAR's signal, and OAR would wait five minutes for it.
-            frozen = [job for job in jobs if job.state is JobState.SUSPENDED and job.id not in complaints]
-            for id, complaint in (await self._run_on(rights, ("oarresume",), frozen)).items():
-                complaints[id] = f"it will be killed only after its grace time, unless resumed: {complaint}"
-        return complaints
+        return await self._run_on(rights, _VERBS[action.verb], jobs)
+
+    async def hasten_kill(self, rights: Rights, jobs: list[Job]) -> dict[str, str]:
+        """A frozen job cannot act on OAR's signal, and OAR would wait five minutes for it."""
+        frozen = [job for job in jobs if job.state is JobState.SUSPENDED]
+        return {
+            id: f"will be killed after OAR's grace time, or once an admin resumes it (oarresume: {complaint})"
+            for id, complaint in (await self._run_on(rights, ("oarresume",), frozen)).items()
+        }
 
     async def _run_on(self, rights: Rights, command: Sequence[str], jobs: list[Job]) -> dict[str, str]:
         complaints: dict[str, str] = {}

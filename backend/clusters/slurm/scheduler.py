@@ -114,7 +114,9 @@ class Slurm(Scheduler):
     def _job_command(self, verb: str, jobs: Sequence[Job], action: JobAction) -> list[str]:
         targets = [ids.plain(job.id) for job in jobs]
         if verb == "kill":
-            return ["scancel", *targets]
+            # The parts of a waiting heterogeneous job come here together, and Slurm takes only their number.
+            whole = {job.id: ids.family(job.id) for job in jobs if "+" in job.id and job.state in QUEUED}
+            return ["scancel", *dict.fromkeys(whole.get(target, target) for target in targets)]
         if verb == "signal":
             return ["scancel", "--full", f"--signal={action.signal}", *targets]
         if verb == "set":
