@@ -8,12 +8,13 @@ from functools import partial
 
 import msgspec
 
+from backend.clusters.attached.scheduler import HEALTH_DRAIN, itself
 from backend.clusters.base import Cluster
 from backend.config.health import Healing
 from backend.config.schema import Settings
 from backend.model.callers import SYSTEM
 from backend.model.errors import CorralError
-from backend.model.nodes import Node, NodeState, Source, Verdict
+from backend.model.nodes import Node, Source, Verdict
 from backend.model.nodesets import fold
 from backend.model.units import count_of
 from backend.server.healing import Healer, attempts_mark
@@ -38,10 +39,11 @@ def faults_of(node: Node, cluster_kind: str) -> list[Verdict]:
     """The verdicts that healing may answer: none, once a person has taken the node in hand."""
     whole = [verdict for verdict in node.verdicts if not verdict.cpus]
     for verdict in whole:
-        by_itself = verdict.actor == cluster_kind and verdict.state is NodeState.SUSPECTED
+        by_itself = verdict.actor == itself(cluster_kind)
         if verdict.source is Source.ADMIN or (verdict.source is Source.SCHEDULER and not by_itself):
             return []
-    return [] if node.drain and node.drain.actor not in (SYSTEM, cluster_kind) else whole
+    drain = node.drain  # its actor alone proves nothing: the server's account may be called corral
+    return whole if not drain or (drain.actor == SYSTEM and drain.reason.startswith(HEALTH_DRAIN)) else []
 
 
 def failing_together(since: dict[str, float], cluster_size: int, config: Healing) -> list[str]:

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.support.attached import WORKLOAD, attached, health_config
+from tests.support.attached import WORKLOAD, Attached, attached, health_config
 from tests.support.schedulers import OarLab, SlurmLab
 from tests.support.waiting import wait_until
 
@@ -95,3 +95,51 @@ def test_healing_returns_a_node_that_oar_suspected():
         corral.cli("node", "heal", "node1")
         assert "Suspected" not in lab.run("oarnodes", "-s")
         assert corral.node("node1")["state"] == "Alive"
+
+
+def slurm_state(lab):
+    return lab.run("sinfo", "-h", "-p", "main", "-n", "n1", "-O", "StateComplete:").strip()
+
+
+def test_a_drained_node_that_slurm_marks_down_at_its_reboot_is_healed():
+    lab = available(SlurmLab)
+    steps = """
+        [[healing.steps]]
+        name = "reboot"
+        on = "server"
+        command = "kill $(cat /run/slurmd-n1.pid); sleep 2; slurmd -b -N n1 >/dev/null 2>&1; sleep 16"
+        [[healing.steps]]
+        name = "second fan"
+        command = "rm /run/worn-n1"
+        [[health.checks]]
+        name = "worn"
+        command = "test ! -e /run/worn-$CORRAL_NODE"
+        [healing]
+        auto = true
+        delay = "5s"
+    """
+    with attached(lab, health_config(lab, steps + AUTO_DRAIN)) as corral:
+        lab.run("touch", "/run/worn-n1")
+        wait_until(lambda: {"down", "drain"} <= set(slurm_state(lab).split("+")), timeout=90, every=0.5)
+        wait_until(lambda: slurm_state(lab) == "idle", timeout=90, every=0.5)
+        corral.wait_for_node("n1", "Alive")
+        assert "HEALING_FAILED" not in [event["type"] for event in corral.events()]
+
+
+def test_a_node_that_slurm_finds_not_responding_is_healed():
+    lab = available(SlurmLab, "SlurmdTimeout=10")
+    steps = """
+        [[healing.steps]]
+        name = "start slurmd"
+        on = "server"
+        command = "slurmd -N n1 >/dev/null 2>&1; sleep 2"
+        [healing]
+        auto = true
+        delay = "1s"
+    """
+    with lab, Attached(lab, f'[cluster]\nkind = "slurm"\n{steps}') as corral:
+        lab.shell("kill $(cat /run/slurmd-n1.pid)")
+        wait_until(lambda: "down" in slurm_state(lab), timeout=90, every=0.5)
+        corral.attach()
+        wait_until(lambda: slurm_state(lab) == "idle", timeout=90, every=0.5)
+        wait_until(lambda: "NODE_HEALED" in [event["type"] for event in corral.events()])

@@ -16,6 +16,7 @@ from backend.clusters.slurm.scheduler import Slurm
 from backend.model.errors import CorralError
 from backend.model.jobs import JobState
 from backend.model.nodes import NodeState
+from backend.server.auto_healing import faults_of
 from backend.store.ledger import Ledger
 from tests.attached.test_slurm_output import listing, node
 
@@ -149,6 +150,31 @@ async def test_an_admins_drain_is_kept_and_nothing_is_written_blind(site):
     await site.actions.lift_health_drain("n1")
     assert not site.slurm.commands
     assert (site.ledger.nodes["n1"].reason, site.ledger.nodes["n1"].drain.actor) == ("swap fan", "ana")
+
+
+@pytest.mark.parametrize(
+    ("word", "reason", "healed"),
+    [
+        ("idle+not_responding", "none", True),
+        ("down+not_responding", "Not responding", True),
+        ("down", "Not responding, vendor called", False),
+        ("idle+fail", "swap fan", False),
+        ("idle+drain+not_responding", "swap fan", False),
+        ("idle+powered_down", "none", False),
+    ],
+)
+async def test_what_the_user_slurm_set_is_not_slurms_own_doing(site, word, reason, healed):
+    site.slurm.nodes = {"n1": node(StateComplete=word, Reason=reason, User="slurm")}
+    await site.nodes.read()
+    assert bool(faults_of(site.ledger.nodes["n1"], "slurm")) is healed
+
+
+async def test_a_drain_that_corral_never_saw_take_effect_is_not_its_own(site):
+    await site.ledger.commit(lambda change: change.mark("health-drain:n1", {"reason": "corral: fan"}))
+    site.slurm.nodes = {"n1": replace(node(), drained=True, reason=None, drained_since=5)}  # as in OAR
+    await site.nodes.read()
+    await site.actions.lift_health_drain("n1")
+    assert not site.slurm.commands
 
 
 def test_an_oar_node_is_as_good_as_its_best_resource():

@@ -208,12 +208,15 @@ def test_the_pause_between_attempts_doubles():
 
 
 def test_a_schedulers_own_suspicion_is_healed_but_not_its_admins():
-    def healed(source, actor, drained_by=None):
+    def healed(source, actor, drained_by=None, why="corral: fan"):
         verdict = Verdict(source=source, state=NodeState.SUSPECTED, reason="", actor=actor, since=0)
-        drain = drained_by and Drain(reason="", actor=drained_by, since=0)
+        drain = drained_by and Drain(reason=why, actor=drained_by, since=0)
         return bool(faults_of(Node(name="n1", verdicts=(verdict,), drain=drain), "slurm"))
 
-    assert healed(Source.SCHEDULER, "slurm") and not healed(Source.SCHEDULER, "root")
+    assert healed(Source.SCHEDULER, "slurm itself") and not healed(Source.SCHEDULER, "slurm")
+    assert not healed(Source.CHECKER, "corral", "slurm") and not healed(
+        Source.CHECKER, "corral", "corral", "fan"
+    )
     assert healed(Source.CHECKER, "corral", "corral") and not healed(Source.CHECKER, "corral", "root")
 
 

@@ -11,7 +11,7 @@ from backend.api.nodes import NodeAction
 from backend.api.request import Outcome
 from backend.clusters.attached.node_mirror import NodeMirror
 from backend.clusters.attached.poller import Poller
-from backend.clusters.attached.scheduler import NodeReport, Scheduler
+from backend.clusters.attached.scheduler import HEALTH_DRAIN, NodeReport, Scheduler
 from backend.clusters.targets import listed_jobs
 from backend.model.callers import SYSTEM
 from backend.model.errors import CorralError
@@ -155,7 +155,7 @@ class NodeActions:
             return report.state is NodeState.ALIVE or not report.reason  # or its reason would be lost
 
         async def drain() -> None:
-            action = NodeAction(verb="drain", reason=f"{SYSTEM}: {reason}")
+            action = NodeAction(verb="drain", reason=HEALTH_DRAIN + reason)
             mark = {"reason": _reason(action, SYSTEM)}
             await self._ledger.commit(lambda change: change.mark(_mark_of(name), mark))
             await self._must(name, action)
@@ -168,7 +168,7 @@ class NodeActions:
         async def lift() -> None:
             report, mark = self._mirror.reports[name], self._ledger.marked(_mark_of(name))
             if report.reason is None:
-                ours = mark.get("since", report.drained_since) == report.drained_since
+                ours = "since" in mark and mark["since"] == report.drained_since
             else:
                 ours = report.reason == mark["reason"]
             if report.drained and ours:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from functools import partial
 
 from backend.clusters.attached.commands import chunks
-from backend.clusters.attached.scheduler import LogEntry, NodeReport, Scheduler
+from backend.clusters.attached.scheduler import HEALTH_DRAIN, LogEntry, NodeReport, Scheduler, itself
 from backend.model.errors import CorralError
 from backend.model.jobs import Job
 from backend.model.nodes import Drain, Node, NodeState, Queue, Source, Verdict
@@ -58,7 +58,9 @@ class NodeMirror:
 
     def _record_node(self, change: Change, node: Node, report: NodeReport) -> Node:
         """OAR keeps no reasons, so those given through corral are kept here for as long as they apply."""
-        actor = self._actor(report, by_hand=not report.own_doing and report.reason != "")
+        actor = self._actor(report, by_hand=report.reason != "")
+        if _is_found_faulty(report):
+            actor = itself(self._scheduler.kind)
         asked = self.requests.get(node.name, ("", ""))[1]
         verdicts = [verdict for verdict in node.verdicts if verdict.source is not Source.SCHEDULER]
         earlier = {(v.state, v.cpus): v for v in node.verdicts if v.source is Source.SCHEDULER}
@@ -122,6 +124,12 @@ class NodeMirror:
             actor = self._scheduler.kind
             change.event(entry.type, entry.message, job=job, nodes=entry.nodes, actor=actor, time=entry.time)
             change.mark(_LOG_POSITION, entry.number)
+
+
+def _is_found_faulty(report: NodeReport) -> bool:
+    """Slurm takes no state from an admin without a reason, which replaces that of corral's drain."""
+    unexplained = report.reason == "" or (report.reason or "").startswith(HEALTH_DRAIN)
+    return report.own_doing or (report.state is NodeState.SUSPECTED and unexplained)
 
 
 def _news(before: Node, after: Node, lifter: str) -> list[tuple[str, str, str]]:

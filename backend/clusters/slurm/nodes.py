@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from backend.clusters.attached.scheduler import NodeReport
+from backend.clusters.attached.scheduler import HEALTH_DRAIN, NodeReport
 from backend.clusters.slurm.hostlists import hosts
 from backend.clusters.slurm.table import Table
 from backend.model.errors import CorralError
@@ -29,7 +29,6 @@ _DRAINED = {"drain", "drained", "draining", "drng"}
 _BOOTING = {"powering_up", "reboot_issued", "boot"}
 _ABSENT = _BOOTING | {"future", "futr", "powered_down", "powering_down"}
 _SUSPECTED = {"not_responding", "error", "unknown", "unk", "invalid_reg", "inval", "fail", "failing", "failg"}
-_OWN_REASONS = ("Not responding", "Node unexpectedly rebooted")
 
 
 def node_table() -> Table:
@@ -80,6 +79,12 @@ def _queue(row: dict[str, str]) -> Queue:
     )
 
 
+def _is_own_reason(reason: str, drained: bool) -> bool:
+    """Slurm keeps the reason of a drain when it marks the node DOWN; an admin has to give a new one."""
+    own = reason == "Not responding" or reason.startswith("Node unexpectedly rebooted")
+    return reason.startswith(HEALTH_DRAIN) or (own and not drained)
+
+
 def _report(name: str, row: dict[str, str]) -> NodeReport:
     flags = parse_state(row["StateComplete"])
     reason = "" if row["Reason"] == "none" else row["Reason"]
@@ -97,5 +102,5 @@ def _report(name: str, row: dict[str, str]) -> NodeReport:
         cpus=int(row["CPUs"].rstrip("+")),
         memory=int(row["Memory"].rstrip("+")) << 20,
         booting=bool(flags & _ABSENT),
-        own_doing=not drained and _state(flags) is NodeState.DEAD and reason.startswith(_OWN_REASONS),
+        own_doing=_state(flags) is NodeState.DEAD and _is_own_reason(reason, drained),
     )
