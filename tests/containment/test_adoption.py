@@ -143,3 +143,25 @@ def test_a_configured_cgroup_holds_the_subtree(cgroup_node, new_node):
     finally:
         node.agent.stop()
         os.rmdir(f"{site['']}/site")
+
+
+def test_a_start_that_died_with_its_agent_runs_once_when_asked_again(node):
+    job = node.job().prepare()
+    (spawner,) = [
+        p.pid
+        for p in procfs.read_processes().values()
+        if p.ppid == node.agent.pid and p.name == "corral-keeper"
+    ]
+    os.kill(spawner, signal.SIGSTOP)
+    request = {"job": job.id, "launch": job.launch(["sh", "-c", "echo ran >> runs"]), "output": os.devnull}
+    node.agent.request("start", **request)
+    wait_until(lambda: os.path.exists(f"{node.agent.folder}/jobs/{job.id}/0.0.sock"))
+    node.agent.kill()
+    os.kill(spawner, signal.SIGKILL)
+    wait_until(lambda: not alive(spawner))
+    assert not node.agent.connect()["jobs"]["jobs"][job.id]["started"]
+    node.agent.call("start", **request)
+    assert job.report()["exit_status"] == 0
+    node.agent.restart()
+    node.agent.call("start", **request)
+    assert (node.work / "runs").read_text() == "ran\n"

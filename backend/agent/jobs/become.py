@@ -39,6 +39,8 @@ else:
 _FD_SIZE = 4
 _MOST_FDS = 16
 
+BEGUN_MODE = 0o600  # of a keeper's socket, from just before its task is forked; a new one is executable
+
 
 def send(link: _socket.socket, message: bytes, fds: list[int]) -> bool:
     """False if the other end has gone."""

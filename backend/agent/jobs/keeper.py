@@ -22,7 +22,7 @@ import select
 import sys
 import time
 
-from .become import become, receive, send
+from .become import BEGUN_MODE, become, receive, send
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -85,6 +85,7 @@ def _keep(request: bytes, fds: list[int]) -> None:
     signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda number, frame: None)
     try:
+        os.chmod(address, BEGUN_MODE)
         task = os.fork()
     except OSError as error:
         os.write(outcome, f"CPUSET_ERROR cannot fork: {error.strerror}".encode())

@@ -9,12 +9,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..bootstrap import short_path
 from ..loop import Loop
-from .become import receive, send
+from .become import BEGUN_MODE, receive, send
 
 if TYPE_CHECKING:
     from .become import Order
@@ -109,6 +109,19 @@ class Keeper:
             self._loop.call_soon(self._link.close)  # there, so that it is not closed while being read
         else:
             self._link.close()
+
+
+def never_began(address: str) -> bool:
+    """Whether an agent died before its request reached the spawner. If so, the address is freed."""
+    with suppress(FileNotFoundError):
+        if os.stat(address).st_mode & 0o777 == BEGUN_MODE:
+            return False
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe, _shortened(address) as path:
+            on_its_way = probe.connect_ex(path) == 0
+        if on_its_way or os.stat(address).st_mode & 0o777 == BEGUN_MODE:
+            return False
+        os.unlink(address)
+    return True
 
 
 class Spawner:

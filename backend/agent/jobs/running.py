@@ -13,6 +13,7 @@ from .. import procfs
 from ..protocol import Command, Exec, Limits, Start
 from ..runtime import Call, Refusal
 from .job import Job
+from .keepers import never_began
 from .record import StepRecord
 from .steps import ExecStep, Send, Step
 from .streams import Terminal
@@ -38,7 +39,7 @@ def _start_once(job: Job, request: Start) -> None:
     order.update({"output": output, "terminal": output is None})
     with job.lock, ExitStack() as stack:
         job.require_live()
-        # Recorded first: after a crash the command may be missed, but it is never run twice.
+        # Recorded first, so that after a crash the command is never run twice.
         record.started, record.first, record.terminal = True, True, output is None
         record.ran, record.running_since = 0.0, None
         record.steps["0"] = _describe(request["launch"], [0], None, _NO_LIMITS, 0.0)
@@ -244,6 +245,11 @@ def adopt(job: Job) -> None:
     """Takes over from an earlier agent, which may have died at any point."""
     record, loop = job.record, job.host.loop
     with job.lock:
+        unsettled = record.started and record.refusal is None and record.ended is None
+        if unsettled and never_began(record.keeper_address(0, 0)):
+            record.started = False  # the server, which had no answer, asks again
+            del record.steps["0"]
+            record.save()
         for number in map(int, record.steps):
             job.steps[number] = _exec_step(job, number) if number else _main_step(job)
         job.steps_seen.update(job.steps, (task["step"] for task in record.tallies()))
