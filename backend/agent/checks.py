@@ -14,7 +14,7 @@ from typing import Any
 from .bootstrap import boot_id
 from .commands import run_command
 from .odd_processes import StuckWatch, stray_processes
-from .procfs import number_after, read_file, read_processes
+from .procfs import number_after, read_file
 from .runtime import Agent, Call
 from .topology import online_cpus
 
@@ -127,11 +127,9 @@ class Checks:
         return {"size": block * blocks, "free": block * free, "out_of_inodes": inodes > 0 and not free_inodes}
 
     def _processes(self, stuck_after: float, ignore_users: list[str]) -> Seen:
-        table = read_processes()
-        in_jobs = {pid for pids in self._job_pids for pid in pids()}
         return {
-            "stuck": self._stuck.stuck(table, stuck_after),
-            "stray": stray_processes(table, in_jobs, ignore_users),
+            "stuck": self._stuck.stuck(stuck_after),
+            "stray": stray_processes(lambda: set().union(*(pids() for pids in self._job_pids)), ignore_users),
             "leftovers": self._leftovers()[:20],
         }
 

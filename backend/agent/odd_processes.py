@@ -6,9 +6,10 @@ import os
 import pwd
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
-from .procfs import Process, number_after, read_file, read_process
+from .procfs import Process, all_pids, number_after, read_file, read_processes
 
 FIRST_USER = 1000
 MOST_NAMED = 10
@@ -19,10 +20,18 @@ _KERNEL_THREAD = 0x200000  # PF_KTHREAD
 class StuckWatch:
     def __init__(self) -> None:
         self._since: dict[tuple[int, int, int | None], float] = {}
+        self._walked = float("-inf")
 
-    def stuck(self, table: dict[int, Process], seconds: float) -> list[str]:
-        """In state D at every look for that long, without having run. Busy disks wake theirs up."""
+    def stuck(self, seconds: float) -> list[str]:
+        """In state D at every look for that long, without having run. Busy disks wake theirs up.
+
+        Reading every process is dear, so new suspects are sought only once in that time.
+        """
         now = time.monotonic()
+        if now - self._walked >= seconds:
+            self._walked, table = now, read_processes()
+        else:
+            table = read_processes(pid for pid, _, _ in self._since)
         sleeping = {
             (*process.identity, number_after(_status(process), b"\nvoluntary_ctxt_switches:")): process
             for process in table.values()
@@ -33,22 +42,16 @@ class StuckWatch:
         return _few(f"{process.name} (pid {process.pid})" for process in stuck)
 
 
-def stray_processes(table: dict[int, Process], in_jobs: set[int], ignore_users: list[str]) -> list[str]:
-    users: dict[int, str] = {}
-    strays = []
-    for pid, process in table.items():
-        if pid in in_jobs or process.dead or process.flags & _KERNEL_THREAD:
-            continue
-        uid = number_after(_status(process), b"\nUid:") or 0
-        if uid < FIRST_USER or uid in _SERVICE_UIDS or uid == os.getuid():
-            continue
-        if uid not in users:
-            users[uid] = _user_name(uid)
-        # A job's process that ended since the table was read is in no job any more.
-        again = read_process(pid)
-        if users[uid] not in ignore_users and again and again.identity == process.identity and not again.dead:
-            strays.append(f"{process.name} (pid {pid}, {users[uid]})")
-    return _few(strays)
+def stray_processes(in_jobs: Callable[[], set[int]], ignore_users: list[str]) -> list[str]:
+    owners = {}
+    for pid in set(all_pids()) - in_jobs():
+        with suppress(OSError):
+            owners[pid] = os.stat(f"/proc/{pid}").st_uid
+    own = os.getuid()
+    uids = {uid for uid in owners.values() if uid >= FIRST_USER and uid not in _SERVICE_UIDS and uid != own}
+    users = {uid: name for uid in uids if (name := _user_name(uid)) not in ignore_users}
+    found = read_processes(sorted(pid for pid, uid in owners.items() if uid in users))
+    return _few(f"{p.name} (pid {pid}, {users[owners[pid]]})" for pid, p in found.items() if not p.dead)
 
 
 def _status(process: Process) -> bytes:

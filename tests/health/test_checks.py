@@ -11,7 +11,7 @@ import pytest
 from backend.agent import checks as agent_checks
 from backend.agent.commands import Finished
 from backend.agent.odd_processes import StuckWatch, stray_processes
-from backend.agent.procfs import read_process, read_processes
+from backend.agent.procfs import all_pids, read_process
 from backend.config.health import Check, Expect, Health
 from backend.config.load import load
 from backend.server.findings import Examination, Seen
@@ -150,10 +150,13 @@ look(30)
 @needs_root
 def test_a_users_process_is_stray_only_outside_a_job():
     with subprocess.Popen(["sleep", "600"], user=54321, cwd="/") as process:
-        table = read_processes([process.pid, os.getpid()])
+
+        def others():
+            return set(all_pids()) - {process.pid}
+
         try:
-            assert stray_processes(table, set(), []) == [f"sleep (pid {process.pid}, 54321)"]
-            assert stray_processes(table, {process.pid}, []) == stray_processes(table, set(), ["54321"]) == []
+            assert stray_processes(others, []) == [f"sleep (pid {process.pid}, 54321)"]
+            assert stray_processes(lambda: set(all_pids()), []) == stray_processes(others, ["54321"]) == []
         finally:
             process.kill()
 
@@ -166,10 +169,14 @@ def test_a_process_is_stuck_once_it_has_stayed_in_the_kernel(tmp_path):
     with subprocess.Popen([sys.executable, "-c", spawn], cwd=tmp_path) as process:
         try:
             watch = StuckWatch()
-            assert watch.stuck(read_processes([process.pid]), 0) == []
-            (named,) = wait_until(lambda: watch.stuck(read_processes([process.pid]), 0.2))
+
+            def stuck(seconds):
+                return [name for name in watch.stuck(seconds) if f"(pid {process.pid})" in name]
+
+            assert stuck(0) == []
+            (named,) = wait_until(lambda: stuck(0.2))
             assert str(process.pid) in named and read_process(process.pid).state == "D"
-            assert watch.stuck(read_processes([process.pid]), 600) == []
+            assert stuck(600) == []
         finally:
             (tmp_path / "fifo").write_text("")
 
