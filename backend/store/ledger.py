@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 RECENT_JOBS = 4096
 BATCH = 500  # decisions a commit, so that a flood of them does not stall the loop
 PROBE_SECONDS = 2.0
+AWAY_SECONDS = 1.0  # at least, because a database with a full disk takes connections but no writes
 
 
 class Ledger:
@@ -206,6 +207,7 @@ class Ledger:
         _refuse(doubtful, DatabaseAway(f"this may not have been recorded: {error}"))
         _refuse([outcome for _, outcome in self._waiting], DatabaseAway(f"nothing was changed: {error}"))
         self._waiting = []
+        await asyncio.sleep(AWAY_SECONDS)
         landed = await self._writer.reconnect()
         self.away = None
         log.info("the database is back")
