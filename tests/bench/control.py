@@ -7,6 +7,8 @@ from pathlib import Path
 from statistics import median
 
 from backend.api.jobs import ActOnJobs, JobAction
+from backend.api.server import Hello
+from backend.api.wire import request_frame
 from tests.bench import stopwatch
 from tests.bench.figures import Figure
 from tests.bench.stopwatch import announcing, is_stopped, job_cgroup, timed
@@ -25,7 +27,7 @@ def in_lab(lab, peer, rounds):
 
 
 def _corral():
-    times = {name: [] for name in ("run", "suspend", "command", "kill", "kill-suspended")}
+    times = {name: [] for name in ("run", "suspend", "command", "kill", "kill-suspended", "kill-answered")}
     with (
         SshNodes(2) as nodes,
         Corral(nodes.config(), program=[COMMAND]) as corral,
@@ -36,6 +38,18 @@ def _corral():
             time.sleep(REST)
             action = ActOnJobs(action=JobAction(verb=verb), ids=[id])
             return timed(lambda: None, lambda: client.call(action).ok)
+
+        def kill(id, cgroup):
+            """Until the cgroup has gone, as for Slurm; and until the job's end is recorded and answered."""
+            time.sleep(REST)
+            line = request_frame(2, ActOnJobs(action=JobAction(verb="kill"), ids=[id]))
+            with corral.client() as other:
+                other.call(Hello())
+                start = time.perf_counter()
+                removed = timed(lambda: other.socket.sendall(line), lambda: not cgroup.exists())
+                assert b'"ok":true' in other.socket.recv(4096)
+                times["kill-answered"].append(1000 * (time.perf_counter() - start))
+            return removed
 
         for number in range(2 * ROUNDS):
             path, id = corral.work / str(number), str(number + 1)
@@ -54,8 +68,7 @@ def _corral():
                     timed(lambda id=id: corral.popen("suspend", id).communicate(), lambda: True)
                 )
                 assert is_stopped(pid)
-            times["kill-suspended" if number % 2 else "kill"].append(request("kill", id))
-            assert not cgroup.exists()
+            times["kill-suspended" if number % 2 else "kill"].append(kill(id, cgroup))
     return {name: median(values) for name, values in times.items()}
 
 
@@ -76,5 +89,6 @@ def measure():
         ("`corral suspend`, whole command", "command", "OAR", oar, 5),
         ("Kill request → cgroup removed, running", "kill", "Slurm", slurm["kill"], 2),
         ("The same, suspended", "kill-suspended", "Slurm", slurm["kill-suspended"], 2),
+        ("Kill request → end recorded and answered", "kill-answered"),
     ]
     return [Figure(label, "ms", ours[name], *peer) for label, name, *peer in rows]

@@ -41,7 +41,7 @@ class Terminal:
         environment.update({name: str(value) for name, value in (env or {}).items()})
         tmux = ["tmux", "-u", "-S", self._folder / "socket", "-f", self._folder / "tmux.conf", "-C"]
         self._client = subprocess.Popen(
-            [*tmux, "new-session", "sleep 1000"],
+            [*tmux, "new-session", "-x", str(size[0]), "-y", str(size[1]), "sleep 1000"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
