@@ -37,6 +37,7 @@ class Checks:
         self._job_pids = job_pids
         self._leftovers = leftovers
         self._stuck = StuckWatch()
+        self._found_clean = float("-inf")
         self._round = threading.Lock()
         self._threads: dict[str, threading.Thread] = {}
         self._survivors: dict[str, subprocess.Popen[bytes]] = {}
@@ -53,6 +54,7 @@ class Checks:
         probe_timeout: float,
         stuck_after: float,
         ignore_users: list[str],
+        routine: bool = False,
     ) -> Seen:
         with self._round:
             if call.cancelled:
@@ -62,7 +64,7 @@ class Checks:
                 mounts = [*mounts, *shared[:_MOST_NETWORK_MOUNTS]]
             paths = list(dict.fromkeys([*mounts, *disks]))
             looks: dict[str, Callable[[], Seen]] = {
-                "processes": partial(self._processes, stuck_after, ignore_users),
+                "processes": partial(self._processes, stuck_after, ignore_users, routine),
                 **{f"path {path}": partial(self._probe, path, probe_timeout) for path in paths},
                 **{
                     f"command {command['name']}": partial(self._site_check, **command) for command in commands
@@ -126,12 +128,15 @@ class Checks:
         block, blocks, free, inodes, free_inodes = map(int, output.split())
         return {"size": block * blocks, "free": block * free, "out_of_inodes": inodes > 0 and not free_inodes}
 
-    def _processes(self, stuck_after: float, ignore_users: list[str]) -> Seen:
-        return {
-            "stuck": self._stuck.stuck(stuck_after),
-            "stray": stray_processes(lambda: set().union(*(pids() for pids in self._job_pids)), ignore_users),
-            "leftovers": self._leftovers()[:20],
-        }
+    def _processes(self, stuck_after: float, ignore_users: list[str], routine: bool) -> Seen:
+        """Going through every process costs more than a minute of sampling: routine rounds do it seldom."""
+        now = time.monotonic()
+        if routine and now - self._found_clean < stuck_after:
+            return {"stuck": self._stuck.stuck(stuck_after), "stray": [], "leftovers": []}
+        stray = stray_processes(lambda: set().union(*(pids() for pids in self._job_pids)), ignore_users)
+        leftovers = self._leftovers()[:20]
+        self._found_clean = float("-inf") if stray or leftovers else now
+        return {"stuck": self._stuck.stuck(stuck_after), "stray": stray, "leftovers": leftovers}
 
 
 def _mount_table() -> dict[str, tuple[str, bool]]:

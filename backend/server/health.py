@@ -65,18 +65,22 @@ class Checker:
                     if not now < due <= now + interval and not self._turns[node].locked():
                         self._schedule(node)
                         if self._fleet.connected(node):
-                            self._background.spawn(self.check(node))
+                            self._background.spawn(self.check(node, routine=True))
         finally:
             await self._background.cancel()
 
-    async def check(self, node: str) -> NodeChecks:
+    async def check(self, node: str, *, routine: bool = False) -> NodeChecks:
         """A round that begins after this call. A silent node fails, but only the heartbeat records that."""
         async with self._turns[node]:
             began = time.time()
             examination = Examination(self._settings.config.health, node)
             try:
                 seen = await self._fleet.call(
-                    node, "check", examination.request(), timeout=examination.seconds, type=Seen
+                    node,
+                    "check",
+                    examination.request() | {"routine": routine},
+                    timeout=examination.seconds,
+                    type=Seen,
                 )
                 results = examination.judge(seen, self._fleet.clock_offset(node))
                 self.boot_ids[node] = seen.boot_id

@@ -12,10 +12,11 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from backend.agent import procfs
+from backend.agent import odd_processes, procfs
 from backend.agent.samples import encode_block
 from backend.api.history import ListSamples
 from backend.config import schema
+from backend.config.health import Health
 from backend.config.history import History
 from backend.config.home import Home
 from backend.store import history_partitions as partitions
@@ -88,6 +89,12 @@ def measure():
             _ask(sensor)
             time.sleep(max(0, began + second - time.monotonic()))
         tick = {name: 1000 * (cpu_seconds(pid) - before[name]) / SECONDS for name, pid in watched.items()}
+        # What the checks do once in five minutes did not fall in this one, so its share is added.
+        began = time.process_time()
+        procfs.read_processes()
+        odd_processes.stray_processes(set, [])
+        seldom = 1000 * (time.process_time() - began) / Health().stuck_after
+        tick.update({node: tick[node] + seldom for node in agents})
 
         agent, slurm_mib = proportional_mib(agents["local3"]), procfs.read_process(stepd).rss / 2**20
         helpers = sum(map(proportional_mib, _helpers(corral, agents["local3"], many)))
