@@ -18,8 +18,11 @@ post_suspend = "test ! -e WORK/post.flag"
 pre_resume = "test ! -e WORK/pre.flag || sleep 100"
 timeout = "2s"
 """
-# Takes 120 MiB, a little at a time, then prints a sum that needs all of it.
-GROW = f"{sys.executable} -S -c 'print(sum(len(b) for b in [bytes([i]) * 2**20 for i in range(120)]))'"
+# Takes 120 MiB, a little at a time, keeps it a while, then prints a sum that needs all of it.
+GROW = (
+    f"{sys.executable} -S -c 'import time; held = [bytes([i]) * 2**20 for i in range(120)]; "
+    "time.sleep(1.5); print(sum(map(len, held)))'"
+)
 
 
 @pytest.fixture(scope="module")
@@ -134,9 +137,7 @@ def test_a_job_over_its_memory_is_ended_on_every_node_with_the_figures(site):
 
 
 def test_a_job_paused_at_its_limit_finishes_once_the_limit_is_raised(site):
-    id = site.submit(f"{GROW}; sleep 0.5", nodes=2, mem=64 * MIB, on_limit="suspend")
-    if site.node("local1").containment == "processes":
-        pytest.skip("polling may not catch a job that grows this fast")
+    id = site.submit(GROW, nodes=2, mem=64 * MIB, on_limit="suspend")
     job = site.wait(id, "Suspended")
     assert "at-limit" in job.flags and f"corral set {id} --mem" in job.reason
     site.act("set", id, mem=256 * MIB)

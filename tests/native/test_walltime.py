@@ -5,7 +5,7 @@ import pytest
 from tests.support.driver import is_frozen, is_gone, local_cluster
 from tests.support.waiting import wait_until
 
-GROW = "until test -e go; do sleep 0.05; done; head -c 100M /dev/zero | sort -S 200M >/dev/null"
+GROW = "until test -e go; do sleep 0.05; done; head -c 100M /dev/zero | sort -S 200M | (sleep 2; wc)"
 WORKER = "$CORRAL_SSH local2 'echo $$ >worker; exec sleep 1000' & until test -s worker; do sleep 0.02; done"
 
 
