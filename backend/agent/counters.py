@@ -168,6 +168,7 @@ class _CgroupCounters(Counters):
     def __init__(self, members: str, files: dict[str, str]) -> None:
         super().__init__()
         self.folder = members
+        self._memory_folder = os.path.dirname(files.get("memory", ""))
         self._files = {name: KeptFile(path) for name, path in files.items() if os.path.exists(path)}
         self._counts_cpu, self._counts_memory = "cpu" in self._files, "memory" in self._files
         self._counts_disk = "io" in self._files
@@ -203,6 +204,8 @@ class _CgroupCounters(Counters):
         if not self._counts_memory:
             return super().exceeds(limit)
         mem = self.memory()
+        if mem <= limit < (self._number("peak") or 0):
+            mem = (self._read_memory(self._freshest_stat()) or (0,))[0]
         return mem if mem > limit else None
 
     def allow_for(self, resident: int) -> None:
@@ -210,7 +213,7 @@ class _CgroupCounters(Counters):
 
         Mapped files are, so those that were seen are taken off; the rest bring in many pages at each fault.
         """
-        if self._read_memory():
+        if self._read_memory(self._freshest_stat()):
             faulted_in = self._faults() * PAGE + (self._huge_faults() - self._huge_at_first) * _HUGE_PAGE
             charged = (self._number("peak") or resident) - self._kernel_memory()
             self._seen(max(0, min(resident - self._most_mapped, faulted_in, charged)))
@@ -251,8 +254,21 @@ class _CgroupCounters(Counters):
             seconds = (self._work.user.total + self._work.system.total) / TICKS_PER_SECOND
         return Reading(seconds, *(self._read_memory() or (None, None, None, None)))
 
-    def _read_memory(self) -> Memory | None:
+    def _freshest_stat(self) -> bytes | None:
+        """The kernel can leave an inner cgroup's figures two seconds behind, but not its leaves'."""
         stat = self._text("memory")
+        summed: dict[bytes, int] = {}
+        for folder, children, _ in os.walk(self._memory_folder) if stat else ():
+            words = [] if children else (procfs.read_file(folder + "/memory.stat") or b"").split()
+            for key, value in zip(words[::2], words[1::2]):
+                summed[key] = summed.get(key, 0) + int(value)
+        faults = number_after(stat or b"", self._FAULTS_KEY) or 0
+        if summed.get(self._FAULTS_KEY.strip(), 0) <= faults:
+            return stat
+        return b"".join(b"%s %d\n" % entry for entry in summed.items())
+
+    def _read_memory(self, stat: bytes | None = None) -> Memory | None:
+        stat = stat or self._text("memory")
         if not stat:
             return None
         self._stat = stat

@@ -293,3 +293,12 @@ def test_limits_hold_while_the_server_is_away(node):
     wait_until(lambda: not alive(pid))
     node.agent.connect()
     assert job.report()["event"] == "MEMORY_LIMIT"
+
+
+def test_memory_that_grows_while_it_is_watched_is_never_missed(cgroup_node):
+    """Reading an inner cgroup while its leaf grows is what makes the kernel's figures for it lag."""
+    for _ in range(8):
+        job = cgroup_node.run(holding(60, then="time.sleep(1)"), mem=40 * MIB, on_limit="suspend")
+        assert job.report()["what"] == "paused"
+        job.end()
+        job.forget()
