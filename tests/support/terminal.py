@@ -36,9 +36,11 @@ class Terminal:
         self._folder = Path(tempfile.mkdtemp(prefix="terminal-"))
         (self._folder / "tmux.conf").write_text(CONFIGURATION)
         environment = {**os.environ, "LANG": "C.UTF-8", "SHELL": "/bin/sh", "COLORTERM": "truecolor"}
-        for name in ("TMUX", "NO_COLOR", "LC_ALL", "COLUMNS", "LINES"):
+        for name in ("TMUX", "NO_COLOR", "LC_ALL"):
             environment.pop(name, None)
         environment.update({name: str(value) for name, value in (env or {}).items()})
+        for name in ("COLUMNS", "LINES"):  # which would override the terminal's size
+            environment.pop(name, None)
         tmux = ["tmux", "-u", "-S", self._folder / "socket", "-f", self._folder / "tmux.conf", "-C"]
         self._client = subprocess.Popen(
             [*tmux, "new-session", "-x", str(size[0]), "-y", str(size[1]), "sleep 1000"],

@@ -42,7 +42,8 @@ class Launcher:
         if not places_of(job):
             return await context.record(job, LAUNCHING, mark_running)
         reading = context.background.spawn(context.ledger.launch_of(job))
-        while failures := await self._prepare(job):
+        # Once the command may be running, every node has been prepared, and asking again could only fail it.
+        while not job.control.start_sent and (failures := await self._prepare(job)):
             await context.record(job, LAUNCHING, lambda change, job: self._failed(change, job, failures))
             if (job := context.latest(job)).state is not LAUNCHING:
                 return
@@ -82,8 +83,6 @@ class Launcher:
         nodes = [(share.node, len(share.cpus)) for share in job.shares]
         names = job.nodes
         key = key_of(job, context.ledger.marks[SECRET_MARK]) if len(nodes) > 1 else None
-        # Once the command may be running, silence is no reason to end it.
-        patience = {"grace": None} if job.control.start_sent else {}
 
         async def prepare(node: str) -> None:
             share = shares[node]
@@ -101,7 +100,7 @@ class Launcher:
                 key=key and {**key, "hosts": context.links.fleet.job_hosts(names, node)},
                 temp_uid=job.control.temp_uid,
             )
-            await context.links.ask(node, "prepare", request, timeout, **patience)
+            await context.links.ask(node, "prepare", request, timeout)
 
         return (await on_each(shares, prepare))[1]
 
