@@ -14,7 +14,7 @@ from typing import Any
 from .bootstrap import boot_id
 from .commands import run_command
 from .odd_processes import StuckWatch, stray_processes
-from .procfs import number_after, read_file
+from .procfs import read_file, read_meminfo
 from .runtime import Agent, Call
 from .topology import online_cpus
 
@@ -72,12 +72,11 @@ class Checks:
             }
             seen = self._look_at_once(looks, max([probe_timeout, *(c["timeout"] for c in commands)]) + 10)
         table = _mount_table()  # read again: a probe may have woken the automounter
-        memory = read_file("/proc/meminfo") or b""
         return {
             "boot_id": boot_id(),
             "cpus": len(online_cpus()) or os.cpu_count(),
-            "memory": (number_after(memory, b"MemTotal:") or 0) * 1024,
-            "free_memory": (number_after(memory, b"MemAvailable:") or 0) * 1024,
+            "memory": read_meminfo(b"MemTotal:"),
+            "free_memory": read_meminfo(b"MemAvailable:"),
             "processes": seen["processes"],
             "mounts": {path: table.get(path, ("autofs",))[0] != "autofs" for path in mounts},
             "paths": {path: {**seen[f"path {path}"], "read_only": _read_only(path, table)} for path in paths},

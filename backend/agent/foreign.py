@@ -8,15 +8,17 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from . import layouts, procfs
-from .bootstrap import boot_id
-from .counters import Cgroup1Counters, Cgroup2Counters, Counters
-from .layouts import UNIFIED
+from . import layouts
+from .cgroupfs import UNIFIED
+from .counters.base import Counters
+from .counters.cgroup1 import Cgroup1Counters
+from .counters.cgroup2 import Cgroup2Counters
 from .log import log
 from .loop import guarded
 from .runtime import Agent, Call
 from .sampler import Sampler
-from .topology import parse_cpu_list, read_cpus, read_numa_memory
+from .topology import read_hardware
+from .units import parse_cpu_list
 
 RESCAN_SECONDS = 5.0  # makes up for a lost push or watch
 SETTLE_SECONDS = 0.3  # a scheduler makes a cgroup first, and sets it up afterwards
@@ -84,15 +86,8 @@ class Foreign:
 
     def _hardware(self) -> dict[str, object]:
         roots = layouts.mounts()
-        return {
-            "cpus": read_cpus(),
-            "memory": (procfs.number_after(procfs.read_file("/proc/meminfo") or b"", b"MemTotal:") or 0)
-            << 10,
-            "numa_memory": read_numa_memory(),
-            "containment": "cgroup1" if roots.keys() - {UNIFIED} else "cgroup2" if roots else None,
-            "agent_uid": os.geteuid(),
-            "boot_id": boot_id(),
-        }
+        containment = "cgroup1" if roots.keys() - {UNIFIED} else "cgroup2" if roots else None
+        return {**read_hardware(), "containment": containment}
 
     def _notice(self, fd: int) -> None:
         os.read(fd, 65536)

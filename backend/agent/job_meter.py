@@ -6,7 +6,7 @@ import threading
 import time
 
 from . import procfs
-from .counters import Counters, Details, Reading, Survey, Usage
+from .counters.base import Counters, Details, Reading, Survey, Usage
 from .node_counters import rate
 
 Row = tuple["float | None", ...]  # the first five of METRICS

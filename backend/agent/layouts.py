@@ -6,10 +6,10 @@ import os
 import re
 from typing import NamedTuple
 
-from . import procfs
+from . import cgroupfs, procfs
+from .cgroupfs import UNIFIED, read
 
-UNIFIED = "unified"  # stands for cgroup v2 among v1's controllers
-_CONTROLLERS = ("freezer", "cpuset", "cpuacct", "memory", "pids")
+_CONTROLLERS = (UNIFIED, "freezer", "cpuset", "cpuacct", "memory", "pids")
 _NOT_JOBS = ("system",)  # where slurmstepd waits for its job
 
 
@@ -41,14 +41,12 @@ def _levels(scheduler: str, node: str, unified: bool) -> list[_Level]:
 
 def mounts(mountinfo: str = "/proc/self/mountinfo") -> dict[str, str]:
     """By controller. Of several mounts, the last that is still in view."""
-    found = {}
-    for line in (procfs.read_file(mountinfo) or b"").decode(errors="replace").splitlines():
-        before, _, after = line.partition(" - ")
-        kind, options, point = after.split(" ")[0], after.split(" ")[-1], before.split(" ")[4]
-        if kind in ("cgroup", "cgroup2") and os.path.exists(f"{point}/cgroup.procs"):
-            names = [UNIFIED] if kind == "cgroup2" else set(options.split(",")).intersection(_CONTROLLERS)
-            found.update(dict.fromkeys(names, point))
-    return found
+    return {
+        controller: mount.point
+        for mount in cgroupfs.mounts(mountinfo)
+        for controller in mount.controllers
+        if controller in _CONTROLLERS and os.path.exists(f"{mount.point}/cgroup.procs")
+    }
 
 
 def _folders(parent: str) -> list[str]:
@@ -82,7 +80,7 @@ def find_jobs(scheduler: str, node: str, roots: dict[str, str]) -> Found:
 def confined_to(folders: dict[str, str]) -> str:
     """The CPU list that the scheduler set, if it set one."""
     folder = folders.get("cpuset") or folders.get(UNIFIED)
-    return (procfs.read_file(f"{folder}/cpuset.cpus") or b"").decode().strip() if folder else ""
+    return read(f"{folder}/cpuset.cpus") if folder else ""
 
 
 def has_stopped(folders: dict[str, str]) -> bool | None:
@@ -90,11 +88,9 @@ def has_stopped(folders: dict[str, str]) -> bool | None:
     top = folders.get("freezer") or folders.get(UNIFIED) or next(iter(folders.values()))
     stopped = None
     for folder, _, _ in os.walk(top):
-        pids = map(int, (procfs.read_file(f"{folder}/cgroup.procs") or b"").split())
-        state = (
-            procfs.read_file(f"{folder}/freezer.state") or procfs.read_file(f"{folder}/cgroup.events") or b""
-        )
-        if b"FROZEN" in state or b"frozen 1" in state:
+        pids = map(int, read(f"{folder}/cgroup.procs").split())
+        state = read(f"{folder}/freezer.state") or read(f"{folder}/cgroup.events")
+        if "FROZEN" in state or "frozen 1" in state:
             stopped = True
             continue
         for process in filter(None, map(procfs.read_process, pids)):

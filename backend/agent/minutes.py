@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from .counters import Usage
+from .counters.base import Usage
 from .job_meter import Row, Values
 from .log import log_exception
 from .samples import LOADS, METRICS, NODE, Minute, encode_block

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import pwd
 import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from .accounts import name_of
 from .procfs import Process, all_pids, number_after, read_file, read_processes
 
 FIRST_USER = 1000
@@ -49,20 +49,13 @@ def stray_processes(in_jobs: Callable[[], set[int]], ignore_users: list[str]) ->
             owners[pid] = os.stat(f"/proc/{pid}").st_uid
     own = os.getuid()
     uids = {uid for uid in owners.values() if uid >= FIRST_USER and uid not in _SERVICE_UIDS and uid != own}
-    users = {uid: name for uid in uids if (name := _user_name(uid)) not in ignore_users}
+    users = {uid: name for uid in uids if (name := name_of(uid)) not in ignore_users}
     found = read_processes(sorted(pid for pid, uid in owners.items() if uid in users))
     return _few(f"{p.name} (pid {pid}, {users[owners[pid]]})" for pid, p in found.items() if not p.dead)
 
 
 def _status(process: Process) -> bytes:
     return read_file(f"/proc/{process.pid}/status") or b""
-
-
-def _user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
 
 
 def _frozen(process: Process) -> bool:

@@ -119,6 +119,11 @@ def number_after(text: bytes, key: bytes) -> int | None:
     return int(text[at : at + 48].split(None, 1)[0])
 
 
+def read_meminfo(key: bytes) -> int:
+    """One of the machine's figures, in bytes."""
+    return (number_after(read_file("/proc/meminfo") or b"", key) or 0) * 1024
+
+
 def parse_stat(line: bytes) -> Process:
     # The name may hold spaces, parentheses and newlines; nothing after it can.
     head, _, tail = line.rpartition(b") ")
@@ -164,6 +169,11 @@ def read_process(pid: int) -> Process | None:
             thread = parse_stat(line)
             return process._replace(vsize=thread.vsize, rss=thread.rss, stack=thread.stack)
     return process
+
+
+def is_running(pid: int) -> bool:
+    process = read_process(pid)
+    return process is not None and not process.dead
 
 
 def read_processes(pids: Iterable[int] | None = None) -> dict[int, Process]:

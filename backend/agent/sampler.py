@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from .counters import Counters, Usage
+from .counters.base import Counters, Usage
 from .job_meter import JobMeter, Row, Values
 from .minutes import Minutes, OpenMinute
 from .node_counters import NodeCounters

@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 
 from .bootstrap import agent_name
+from .cgroupfs import read, write
 from .commands import run_command
 from .runtime import Agent
 
@@ -24,6 +25,10 @@ UNIT_PREFIX = "corral-agent-"
 
 class SystemdFailure(Exception):
     pass
+
+
+def systemd_runs() -> bool:
+    return os.path.isdir("/run/systemd/system")
 
 
 class Unit:
@@ -37,7 +42,7 @@ class Unit:
 
     def enter(self) -> None:
         """Before the agent has children. If it fails, the agent stays where it is, with a warning."""
-        if not os.path.isdir("/run/systemd/system"):
+        if not systemd_runs():
             return
         try:
             if self._uid:
@@ -54,8 +59,8 @@ class Unit:
     def leave(self) -> None:
         """The unit goes by itself once the agent, too, has exited."""
         folders = _folders(self._agent.delegated) if self._agent.delegated else []
-        for pid in {pid for folder in folders for pid in _read(f"{folder}/{LEAF}/cgroup.procs").split()}:
-            if _read(f"/proc/{pid}/cmdline") == "sleep\0infinity\0":
+        for pid in {pid for folder in folders for pid in read(f"{folder}/{LEAF}/cgroup.procs").split()}:
+            if read(f"/proc/{pid}/cmdline") == "sleep\0infinity\0":
                 with suppress(ProcessLookupError):
                     os.kill(int(pid), signal.SIGKILL)
         if self._uid and os.path.exists(self._linger_mark):
@@ -112,8 +117,7 @@ class Unit:
             os.makedirs(leaf, exist_ok=True)
         try:
             for leaf in leaves:
-                with open(f"{leaf}/cgroup.procs", "w") as file:
-                    file.write(str(pid))
+                write(f"{leaf}/cgroup.procs", pid)
         except PermissionError:  # out of a login session, a user's process is moved only by their manager
             manager = [
                 "org.freedesktop.systemd1",
@@ -136,9 +140,3 @@ def _folders(path: str) -> list[str]:
     hierarchies = [""] if is_unified else sorted(os.listdir("/sys/fs/cgroup"))
     found = [os.path.realpath(f"/sys/fs/cgroup/{hierarchy}{path}") for hierarchy in hierarchies]
     return [folder for folder in dict.fromkeys(found) if os.path.exists(f"{folder}/cgroup.procs")]
-
-
-def _read(path: str) -> str:
-    with suppress(OSError), open(path, errors="replace") as file:
-        return file.read()
-    return ""

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import fcntl
 import os
-import pwd
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from .accounts import account_of
 from .commands import run_command
 from .log import log
 from .runtime import Refusal
@@ -32,12 +32,12 @@ class TempUsers:
     def create(self, job: str, uid: int, submitter_uid: int, gid: int) -> str:
         if os.geteuid():
             raise Refusal("a temporary user needs an agent that runs as root")
-        submitter = _account(submitter_uid)
+        submitter = account_of(submitter_uid)
         if submitter is None:
             raise Refusal(f"the submitter (uid {submitter_uid}) has no account on this node")
         name = f"corral-{uid}-{job}"
         with _locked():
-            existing = _account(uid)
+            existing = account_of(uid)
             if existing and (existing.pw_name, existing.pw_gecos) != (name, self._comment):
                 raise Refusal(f"uid {uid} belongs to {existing.pw_name}; give jobs.temp_uids an unused range")
             if not existing:
@@ -90,13 +90,6 @@ class TempUsers:
                 # Fails, rightly, on a folder that holds somebody else's file.
                 _run("find", folder + "/.", "-xdev", "-mindepth", "1", "-uid", str(uid), "-delete")
             _must_run("userdel", "--force", name)
-
-
-def _account(uid: int) -> pwd.struct_passwd | None:
-    try:
-        return pwd.getpwuid(uid)
-    except KeyError:
-        return None
 
 
 def _remove_ipc_objects(uid: int) -> None:

@@ -6,18 +6,24 @@ import os
 from collections.abc import Hashable
 from typing import Any
 
+from .bootstrap import boot_id
+from .procfs import read_meminfo
+from .units import parse_cpu_list
+
 _CPUS = "sys/devices/system/cpu"
 _NODES = "sys/devices/system/node"
 _FAR = 256  # beyond any distance that firmware can state
 
 
-def parse_cpu_list(text: str) -> list[int]:
-    """The kernel's list format: "0-3,8"."""
-    numbers: set[int] = set()
-    for part in filter(None, text.strip().split(",")):
-        first, _, last = part.partition("-")
-        numbers.update(range(int(first), int(last or first) + 1))
-    return sorted(numbers)
+def read_hardware() -> dict[str, Any]:
+    """The fields of the model's Hardware that do not depend on how jobs are contained."""
+    return {
+        "cpus": read_cpus(),
+        "memory": read_meminfo(b"MemTotal:"),
+        "numa_memory": read_numa_memory(),
+        "agent_uid": os.geteuid(),
+        "boot_id": boot_id(),
+    }
 
 
 def online_cpus(sysroot: str = "/") -> list[int]:

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from itertools import groupby
 
+from backend.agent import units
+from backend.agent.units import format_duration as format_duration
+from backend.agent.units import format_size as format_size
 from backend.model.errors import UsageError
 
 MAX_SIZE = 1 << 60
@@ -14,7 +17,6 @@ MAX_CPU = 65535
 
 _LONGEST_TEXT = 64
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
-_SIZE_UNITS = "bkmgtp"
 _SECONDS = {
     name: seconds
     for names, seconds in {
@@ -43,7 +45,7 @@ def parse_size(text: str) -> int:
     if not match:
         raise UsageError(f"{text!r} is not a size: write it like 512M, 4G or 1.5GiB")
     whole, _, fraction = match[1].partition(".")
-    size: int = int(whole + fraction) * 1024 ** _SIZE_UNITS.index(match[2] or "b") // 10 ** len(fraction)
+    size: int = int(whole + fraction) * 1024 ** units.SIZE_UNITS.index(match[2] or "b") // 10 ** len(fraction)
     if size > MAX_SIZE:
         raise UsageError(f"{text!r} is more than the largest size, {format_size(MAX_SIZE)}")
     return size
@@ -92,42 +94,11 @@ def parse_when(text: str, now: float | None = None) -> float:
 
 
 def parse_cpu_list(text: str) -> tuple[int, ...]:
-    spans = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,5})\s*(?:-\s*(\d{1,5})\s*)?", part)
         if not match or not int(match[1]) <= int(match[2] or match[1]) <= MAX_CPU:
             raise UsageError(f"{text[:40]!r} is not a list of CPUs: write it like 0-3,8")
-        spans.append((int(match[1]), int(match[2] or match[1])))
-    cpus: list[int] = []
-    for first, last in sorted(spans):
-        cpus.extend(range(max(first, cpus[-1] + 1 if cpus else 0), last + 1))
-    return tuple(cpus)
-
-
-def format_size(size: float) -> str:
-    """Such as 512 MiB or 1.5 GiB."""
-    power = 0
-    while size >= 1023.5 and power < len(_SIZE_UNITS) - 1:
-        size /= 1024
-        power += 1
-    number = f"{size:.1f}".removesuffix(".0") if size < 100 and power else f"{size:.0f}"
-    return f"{number} {_SIZE_UNITS[power].upper()}iB" if power else f"{number} B"
-
-
-def format_duration(seconds: float) -> str:
-    """The two largest units, such as 45s, 3m20s or 2d4h."""
-    if 0 < seconds < 10:
-        return f"{round(seconds, 1) or round(seconds, 3):g}s"
-    whole = round(seconds)
-    for large, small, per_large, per_small in (
-        ("d", "h", 86400, 3600),
-        ("h", "m", 3600, 60),
-        ("m", "s", 60, 1),
-    ):
-        if whole >= per_large:
-            rest = whole % per_large // per_small
-            return f"{whole // per_large}{large}" + (f"{rest}{small}" if rest else "")
-    return f"{whole}s"
+    return tuple(units.parse_cpu_list(text))
 
 
 def format_cpu_list(cpus: Iterable[int]) -> str:

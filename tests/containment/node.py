@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from backend.agent import procfs
-from backend.agent.containment.cgroups import subtree
+from backend.agent.cgroupfs import subtree
 from tests.support.agent import LocalAgent, Refused
 from tests.support.waiting import wait_until
 

@@ -1,14 +1,10 @@
 """Parts that are best tried alone."""
 
 import os
-import random
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from backend.agent.jobs import limits
 from backend.agent.jobs.record import Record
 
 PID_REUSE = """
@@ -53,14 +49,3 @@ def test_a_record_survives_a_write_that_was_cut_short(tmp_path):
     assert Record.load(str(tmp_path)).ran == 2.0
     os.truncate(tmp_path / f"record.{record.version % 2}", 100)
     assert Record.load(str(tmp_path)).ran == 1.0
-
-
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="the model needs Python 3.11")
-def test_the_agent_words_sizes_and_durations_as_the_server_does():
-    from backend.model import units
-
-    chance = random.Random(1)
-    for _ in range(2000):
-        size, seconds = int(2 ** chance.uniform(0, 48)), 10 ** chance.uniform(-2, 7)
-        assert limits.format_size(size) == units.format_size(size)
-        assert limits.format_duration(seconds) == units.format_duration(seconds)

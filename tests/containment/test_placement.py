@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from backend.agent.topology import parse_cpu_list
+from backend.agent.units import parse_cpu_list
 from tests.containment.node import STRANGER, allowed_cpus, holding, python, refusal
 from tests.support.waiting import wait_until
 

@@ -6,10 +6,11 @@ from contextlib import ExitStack
 import pytest
 
 from backend.agent import procfs
-from backend.agent.counters import Cgroup1Counters, Counters, Details, Reading
+from backend.agent.counters.base import Counters, Details, Reading
+from backend.agent.counters.cgroup1 import Cgroup1Counters
+from backend.agent.counters.tallies import WorkTally
 from backend.agent.job_meter import JobMeter, cores_used
 from backend.agent.node_counters import NodeCounters
-from backend.agent.process_tally import WorkTally
 from tests.sampling.workloads import MIB, Unavailable, Workload
 from tests.support.waiting import wait_until
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from backend.agent import procfs
-from backend.agent.counters import ProcessCounters
+from backend.agent.counters.processes import ProcessCounters
 from backend.agent.runtime import Agent
 from backend.agent.sampler import Sampler
 from backend.agent.samples import METRICS, NODE, block_span

@@ -6,7 +6,9 @@ import sys
 from contextlib import suppress
 
 from backend.agent import procfs
-from backend.agent.counters import Cgroup1Counters, Cgroup2Counters, ProcessCounters
+from backend.agent.counters.cgroup1 import Cgroup1Counters
+from backend.agent.counters.cgroup2 import Cgroup2Counters
+from backend.agent.counters.processes import ProcessCounters
 from tests.support.waiting import wait_until
 
 MIB = 1 << 20

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from .. import procfs
-from ..counters import Counters
+from ..counters.base import Counters
 
 NO_AFFINITY = "CPU confinement (a job can change its own affinity)"
 NO_KERNEL_LIMIT = "kernel memory limits (memory is polled, and swap is not limited)"

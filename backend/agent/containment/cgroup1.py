@@ -12,9 +12,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from .. import procfs
-from ..counters import Cgroup1Counters, Counters
+from ..cgroupfs import pids_beneath, read, read_keys, subtree, write
+from ..counters.base import Counters
+from ..counters.cgroup1 import Cgroup1Counters
 from .base import NO_AFFINITY, NO_DEVICES, NO_KERNEL_LIMIT, NO_PROCESS_CAP, DeviceNumber, MemoryAlarm
-from .cgroups import Cgroup, CgroupDriver, pids_beneath, read, read_keys, subtree, write
+from .cgroups import Cgroup, CgroupDriver
 from .syscalls import eventfd
 
 CONTROLLERS = ("freezer", "cpuset", "memory", "cpuacct", "pids", "devices")
@@ -30,7 +32,7 @@ def pause_headroom(limit: int, folder: str) -> int:
     So its limit lies this far above the job's, and the job is normally frozen on the way. A system call
     is not frozen before it returns, so there is room for the largest, up to half of what the node has left.
     """
-    node = (procfs.number_after(procfs.read_file("/proc/meminfo") or b"", b"MemTotal:") or 0) * 1024
+    node = procfs.read_meminfo(b"MemTotal:")
     above = read_keys(f"{os.path.dirname(folder)}/memory.stat").get("hierarchical_memory_limit", node)
     return max(_LEAST_HEADROOM, min(max(_LARGEST_CALL, limit // 16), (min(node, above) - limit) // 2))
 

@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from .. import procfs
-from ..counters import Cgroup2Counters, Counters
+from ..cgroupfs import read, read_keys, write
+from ..counters.base import Counters
+from ..counters.cgroup2 import Cgroup2Counters
 from .base import NO_AFFINITY, NO_DEVICES, NO_KERNEL_LIMIT, NO_PROCESS_CAP, DeviceNumber, MemoryAlarm
-from .cgroups import Cgroup, CgroupDriver, read, read_keys, write
+from .cgroups import Cgroup, CgroupDriver
 from .syscalls import deny_devices
 
 CONTROLLERS = ("cpuset", "memory", "pids", "io")

@@ -8,46 +8,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from .. import procfs
-from ..topology import parse_cpu_list
+from ..cgroupfs import pids_beneath, read, subtree, write
+from ..units import parse_cpu_list
 from .base import Driver, Entry, Group
 from .processes import set_affinity
 
 _EXITING = 0x4  # PF_EXITING: such a process shows in the root cgroup
-
-
-def write(path: str, value: object) -> None:
-    fd = os.open(path, os.O_WRONLY)
-    try:
-        os.write(fd, str(value).encode())
-    except OSError as error:
-        error.filename = path
-        raise
-    finally:
-        os.close(fd)
-
-
-def read(path: str) -> str:
-    """Empty if the file has gone."""
-    return os.fsdecode(procfs.read_file(path) or b"").strip()
-
-
-def read_keys(path: str) -> dict[str, int]:
-    words = read(path).split()
-    return dict(zip(words[::2], map(int, words[1::2])))
-
-
-def subtree(path: str) -> list[str]:
-    """The cgroups at and beneath `path`, parents first."""
-    found = []
-    waiting = [path]
-    while waiting:
-        folder = waiting.pop()
-        with suppress(FileNotFoundError):
-            if os.stat(folder).st_nlink > 2:  # listing a cgroup's many files costs more than this
-                with os.scandir(folder) as entries:
-                    waiting += [entry.path for entry in entries if entry.is_dir()]
-            found.append(folder)
-    return found
 
 
 def _listed(numbers: Iterable[int]) -> str:
@@ -159,11 +125,6 @@ class Cgroup(Group):
         pass
 
 
-def pids_beneath(path: str) -> list[int]:
-    pids = {int(pid) for folder in subtree(path) for pid in read(f"{folder}/cgroup.procs").split()}
-    return sorted(pids - {0})  # 0 stands for a process of another PID namespace
-
-
 class CgroupDriver(Driver):
     EFFECTIVE_CPUS: str
     EFFECTIVE_MEMS: str
@@ -258,8 +219,8 @@ class CgroupDriver(Driver):
         folder = f"{self.roots.get('cpuset', self.roots['freezer'])}/{user}"
         return {
             f"job_{job}": (
-                list(parse_cpu_list(read(f"{folder}/job_{job}/cpuset.cpus"))),
-                list(parse_cpu_list(read(f"{folder}/job_{job}/cpuset.mems"))),
+                parse_cpu_list(read(f"{folder}/job_{job}/cpuset.cpus")),
+                parse_cpu_list(read(f"{folder}/job_{job}/cpuset.mems")),
             )
             for job in _named(folder, "job_")
         }

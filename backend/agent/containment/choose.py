@@ -6,12 +6,11 @@ import os
 from contextlib import suppress
 from typing import NamedTuple, TypedDict
 
+from ..cgroupfs import UNIFIED, mounts, read, write
+from ..systemd import systemd_runs
 from . import cgroup1, cgroup2
 from .base import Driver
-from .cgroups import read, write
 from .processes import ProcessDriver
-
-_UNIFIED = ""  # stands for the v2 hierarchy among the names of v1's controllers
 
 
 class Site(TypedDict):
@@ -28,7 +27,7 @@ class _Hierarchy(NamedTuple):
 
 def open_driver(site: Site) -> Driver:
     if site["driver"] == "cgroup2":
-        return cgroup2.Cgroup2Driver(site["roots"][_UNIFIED])
+        return cgroup2.Cgroup2Driver(site["roots"][UNIFIED])
     if site["driver"] == "cgroup1":
         return cgroup1.Cgroup1Driver(site["roots"])
     return ProcessDriver()
@@ -48,14 +47,14 @@ def choose_site(name: str, containment: str, configured: str | None, unit: str |
                     roots[controller] = f"{base}/{name}"
         if "freezer" in roots:
             return Site(driver="cgroup1", roots=roots)
-    if _UNIFIED in hierarchies and _kernel() >= (5, 2):  # which brought the freezer
+    if UNIFIED in hierarchies and _kernel() >= (5, 2):  # which brought the freezer
         delegated = configured or unit
-        base = _base(hierarchies[_UNIFIED], delegated)
+        base = _base(hierarchies[UNIFIED], delegated)
         # systemd takes back, at its next reload, whatever is made in a cgroup that it has not delegated.
-        if os.access(f"{base}/cgroup.procs", os.W_OK) and (delegated or not _systemd_runs()):
+        if os.access(f"{base}/cgroup.procs", os.W_OK) and (delegated or not systemd_runs()):
             if delegated:
                 _hand_down_controllers(base)
-            return Site(driver="cgroup2", roots={_UNIFIED: f"{base}/{name}"})
+            return Site(driver="cgroup2", roots={UNIFIED: f"{base}/{name}"})
     if configured:
         raise OSError(f"cluster.cgroup {configured} is not a cgroup that the agent can write to")
     return Site(driver="processes", roots={})
@@ -85,10 +84,6 @@ def _hand_down_controllers(base: str) -> None:
     cgroup2.enable(base, [controller for controller in cgroup2.CONTROLLERS if controller in offered])
 
 
-def _systemd_runs() -> bool:
-    return os.path.isdir("/run/systemd/system")
-
-
 def _kernel() -> tuple[int, ...]:
     return tuple(int(part) for part in os.uname().release.split("-")[0].split(".")[:2])
 
@@ -99,13 +94,9 @@ def _hierarchies() -> dict[str, _Hierarchy]:
         _, controllers, path = line.split(":", 2)
         own.update(dict.fromkeys(controllers.split(","), path))
     found: dict[str, _Hierarchy] = {}
-    for line in read("/proc/self/mountinfo").splitlines():
-        before, _, after = line.partition(" - ")
-        kind, options = after.split(" ")[0], after.split(" ")[-1]
-        if kind in ("cgroup", "cgroup2"):
-            shown, mount = before.split(" ")[3:5]  # a container is shown only a part of the hierarchy
-            for controller in [_UNIFIED] if kind == "cgroup2" else options.split(","):
-                inside = os.path.relpath(own.get(controller, "/"), shown)
-                if controller in own and not inside.startswith("..") and os.path.isdir(f"{mount}/{inside}"):
-                    found.setdefault(controller, _Hierarchy(mount, os.path.normpath(f"{mount}/{inside}")))
+    for controllers, shown, point in mounts():
+        for controller in own.keys() & controllers:
+            inside = os.path.relpath(own[controller], shown)
+            if not inside.startswith("..") and os.path.isdir(f"{point}/{inside}"):
+                found.setdefault(controller, _Hierarchy(point, os.path.normpath(f"{point}/{inside}")))
     return found

@@ -14,7 +14,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from .. import procfs
-from ..counters import Counters, ProcessCounters
+from ..counters.base import Counters
+from ..counters.processes import ProcessCounters
 from .base import NO_AFFINITY, NO_DEVICES, NO_KERNEL_LIMIT, NO_PROCESS_CAP, Driver, Entry, Group
 
 _SHARED_SCAN = 0.02  # seconds for which one look at /proc serves all the jobs that are being sampled

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import pwd
 
+from ..accounts import account_of
 from ..log import log
 from ..protocol import Prepare
 from ..runtime import Refusal
@@ -82,9 +82,5 @@ def check_user(spec: Prepare) -> None:
         raise Refusal(
             f"the agent runs as uid {os.geteuid()}, not root, so it cannot run {wanted}", "USER_ERROR"
         )
-    if spec["temp_uid"] is not None:
-        try:
-            pwd.getpwuid(spec["uid"])
-        except KeyError:
-            message = f"{spec['user']} has no account here to make a temporary user from"
-            raise Refusal(message, "USER_ERROR") from None
+    if spec["temp_uid"] is not None and not account_of(spec["uid"]):
+        raise Refusal(f"{spec['user']} has no account here to make a temporary user from", "USER_ERROR")

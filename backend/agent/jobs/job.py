@@ -11,14 +11,14 @@ from typing import Any
 
 from .. import procfs
 from ..containment.base import wait_until
-from ..counters import Counters, Usage
+from ..counters.base import Counters, Usage
 from ..protocol import Change, Prepare
 from ..runtime import Refusal
 from . import belongings
 from .host import Host
 from .limits import Breach, Limiter
 from .record import MOST_TALLIES, Record
-from .steps import ExecStep, Step
+from .steps import ExecStep, Step, spare_cpus
 from .streams import Terminal
 from .tasks import greatest
 
@@ -279,18 +279,12 @@ class Job:
             message = f"the job's containment was changed on {self.host.node}: {'; '.join(news)}"
             self.host.report(self.id, "notice", "CONTAINMENT_DRIFT", message)
 
-    def spare_cpus(self, count: int, among: list[int], taken: list[list[int]]) -> list[int]:
-        """Those that the fewest other steps use."""
-        return sorted(sorted(among, key=lambda cpu: sum(cpu in cpus for cpus in taken))[:count])
-
     def _place(self, cpus: list[int], mems: list[int]) -> None:
         narrower: dict[str, list[int]] = {}
         for step in self.steps.values():
             if own := step.saved["cpus"]:
                 fits = set(own) <= set(cpus)
-                narrower[step.group.name] = (
-                    own if fits else self.spare_cpus(len(own), cpus, [*narrower.values()])
-                )
+                narrower[step.group.name] = own if fits else spare_cpus(len(own), cpus, [*narrower.values()])
         self.group.place(cpus, mems, narrower)
         self.record.cpus, self.record.mems = cpus, mems
         for step in self.steps.values():

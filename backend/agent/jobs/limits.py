@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..containment.base import Group, MemoryAlarm
-from ..counters import Counters
+from ..counters.base import Counters
 from ..loop import Loop, Timer
 from ..protocol import Limits
 from ..runtime import Refusal
+from ..units import format_duration, format_size
 
 _QUICKEST, _SLOWEST = 0.1, 1.0  # seconds between polls
 _GROWTH = 2 << 30  # bytes that one CPU can touch in a second
@@ -181,22 +182,3 @@ class Limiter:
 
     def _later(self, delay: float, work: Callable[[], None]) -> Timer:
         return self._loop.call_later(max(0.0, delay), self._loop.in_thread, work)
-
-
-def format_size(size: float) -> str:
-    """As the model does, which the agent cannot import."""
-    units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]
-    while size >= 1023.5 and units[1:]:
-        size /= 1024
-        del units[0]
-    return f"{round(size, 1 if size < 100 else 0):g} {units[0]}"
-
-
-def format_duration(seconds: float) -> str:
-    if seconds < 10:
-        return f"{round(seconds, 1) or round(seconds, 3):g}s"
-    whole = round(seconds)
-    parts = [(whole // 86400, "d"), (whole // 3600 % 24, "h"), (whole // 60 % 60, "m"), (whole % 60, "s")]
-    while not parts[0][0]:
-        del parts[0]
-    return "".join(f"{count}{unit}" for count, unit in parts[:2] if count)

@@ -15,7 +15,7 @@ from ..runtime import Call, Refusal
 from .job import Job
 from .keepers import never_began
 from .record import StepRecord
-from .steps import ExecStep, Send, Step
+from .steps import ExecStep, Send, Step, spare_cpus
 from .streams import Terminal
 from .tasks import order_for
 
@@ -131,7 +131,7 @@ def run_step(job: Job, call: Call, request: Exec) -> None:
         job.require_live()
         _check_step(job, request)
         taken = [step.saved["cpus"] or [] for step in job.steps.values()]
-        cpus = job.spare_cpus(request["cpus"], record.cpus, taken) if request["cpus"] else None
+        cpus = spare_cpus(request["cpus"], record.cpus, taken) if request["cpus"] else None
         variables = _step_variables(number, cpus or record.cpus, request["total_tasks"])
         order["environment"].update({name.encode(): value.encode() for name, value in variables.items()})
         _count_command_apart(job)

@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any, cast
 
 from .. import procfs
-from ..bootstrap import boot_id
 from ..containment.base import describe
 from ..containment.choose import Site, choose_site, open_driver
 from ..keys.service import JobKeys
@@ -18,7 +17,7 @@ from ..loop import guarded
 from ..protocol import Change, Ended, Exec, HeldJob, Inventory, JobSettings, Prepare, Start, Tally
 from ..runtime import Agent, Call, Refusal
 from ..sampler import Sampler
-from ..topology import read_cpus, read_numa_memory
+from ..topology import read_hardware
 from . import belongings, clock, ending, running
 from .host import Host
 from .job import Job
@@ -165,18 +164,14 @@ class Jobs:
             return dict(self._strangers)
 
     def _hardware(self) -> dict[str, object]:
-        host, usable = self._host, self._host.driver.cpus()
-        cpus = [cpu for cpu in read_cpus() if cpu["cpu"] in usable]
+        host, usable, hardware = self._host, self._host.driver.cpus(), read_hardware()
+        cpus = [cpu for cpu in hardware["cpus"] if cpu["cpu"] in usable]
         return {
+            **hardware,
             "cpus": [{**cpu, "mems": host.driver.usable_mems(cpu["mems"])} for cpu in cpus],
-            "memory": (procfs.number_after(procfs.read_file("/proc/meminfo") or b"", b"MemTotal:") or 0)
-            * 1024,
-            "numa_memory": read_numa_memory(),
             "devices": [{"name": device["name"], "kind": device["kind"]} for device, _ in host.devices()],
             "containment": host.driver.name,
             "lacks": host.driver.lacks,
-            "agent_uid": os.geteuid(),
-            "boot_id": boot_id(),
         }
 
     def _job(self, job: str) -> Job:

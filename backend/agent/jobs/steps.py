@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..containment.base import Group, wait_until
-from ..counters import Counters, Usage
+from ..counters.base import Counters, Usage
 from ..runtime import Refusal
 from .host import Host
 from .limits import Breach, Limiter
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
     from .become import Order
 
 Send = Callable[[dict[str, object]], object]
+
+
+def spare_cpus(count: int, among: list[int], taken: list[list[int]]) -> list[int]:
+    """Those that the fewest other steps use."""
+    return sorted(sorted(among, key=lambda cpu: sum(cpu in cpus for cpus in taken))[:count])
 
 
 class Step:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import binascii
 import os
-import pwd
 import signal
 import socket
 import time
@@ -12,9 +11,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .. import procfs
+from ..accounts import groups_of
 from ..containment.base import Group
 from ..containment.processes import signal_process
-from ..counters import Counters, Usage
+from ..counters.base import Counters, Usage
 from ..protocol import Command
 from ..runtime import Refusal
 from .become import receive
@@ -38,14 +38,14 @@ def order_for(record: Record, launch: Command, variables: dict[str, str]) -> Ord
     environment = {name: value for name, equals, value in pairs if name and equals}
     own = {**record.variables, **variables, "PWD": launch["directory"]}
     environment.update({os.fsencode(name): os.fsencode(value) for name, value in own.items()})
-    groups = _groups_of(record.runs_as, record.gid)
+    groups = groups_of(record.runs_as, record.gid)
     return {
         "cgroups": [],
         "affinity": None,
         "uid": record.runs_as,
         "gid": record.gid,
         "groups": groups,
-        "submitter": (record.uid, groups if record.temp_uid is None else _groups_of(record.uid, record.gid)),
+        "submitter": (record.uid, groups if record.temp_uid is None else groups_of(record.uid, record.gid)),
         "command": command,
         "environment": environment,
         "directory": launch["directory"],
@@ -53,13 +53,6 @@ def order_for(record: Record, launch: Command, variables: dict[str, str]) -> Ord
         "output": None,
         "terminal": False,
     }
-
-
-def _groups_of(uid: int, gid: int) -> list[int]:
-    try:
-        return os.getgrouplist(pwd.getpwuid(uid).pw_name, gid)
-    except KeyError:
-        return [gid]
 
 
 def greatest(*usages: Usage) -> Usage:

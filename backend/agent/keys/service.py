@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-import pwd
 import re
 import sys
 import threading
 from collections.abc import Callable, Container
 from contextlib import suppress
 
+from ..accounts import account_of, name_of
 from ..bootstrap import ROOT_STATE, agent_name
 from ..commands import run_command
 from ..log import log
@@ -43,10 +43,9 @@ class JobKeys:
         base = self._base(runs_as)
         folder = f"{base}/{self._name}@{job}"
         siblings = f"{base}/{agent_name(self._agent.cluster, '')}"
-        account = _account(uid)
         self._open[job] = folder, None
         try:
-            login = account.pw_name if account else str(uid)
+            login = name_of(uid)
             files.write_files(
                 folder, grant, key, self._agent.node, login, siblings if self._agent.local else None
             )
@@ -114,7 +113,7 @@ class JobKeys:
 
     def _edit(self, grant: Grant, add: str | None = None, remove: str | None = None) -> str | None:
         """Returns what went wrong, if anything did."""
-        account = _account(grant["uid"])
+        account = account_of(grant["uid"])
         if not account:
             return f"uid {grant['uid']} has no account"
         path = os.path.join(account.pw_dir, ".ssh", "authorized_keys")
@@ -143,12 +142,6 @@ class JobKeys:
 
 def _notice(job: str, message: str) -> dict[str, object]:
     return {"job": job, "what": "notice", "event": "JOB_KEY_ERROR", "message": message, "exit_status": None}
-
-
-def _account(uid: int) -> pwd.struct_passwd | None:
-    with suppress(KeyError):
-        return pwd.getpwuid(uid)
-    return None
 
 
 def _read_grant(folder: str) -> Grant | None:

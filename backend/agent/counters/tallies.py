@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from . import procfs
-from .procfs import PAGE, Process, Resident
+from .. import procfs
+from ..procfs import PAGE, Process, Resident
 
 Table = dict[int, Process]
 Identity = tuple[int, int]
