@@ -1,16 +1,14 @@
 """Checks, healing and notifications."""
 
-from collections.abc import Sequence
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta
 
-from backend.config.values import Duration, Section, Size
+from backend.config.values import Duration, Positive, Section, Size
 from backend.model.addresses import is_mailbox, is_web_url
 from backend.model.errors import UsageError
 from backend.model.nodesets import expand
 
-Positive = Annotated[int, Meta(ge=1)]
 BuiltIn = Literal["mounts", "disk", "memory", "cpus", "clock", "stuck", "stray", "cgroups"]
 
 
@@ -34,12 +32,10 @@ class Command(ForNodes, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.name.strip() or not self.name.isprintable():
-            raise ValueError("name must be one line of text")
+        if unseen := [char for char in self.name if not char.isprintable()]:
+            raise ValueError(f"name holds the invisible character {unseen[0]!a}; retype it")
         if not self.command.strip():
             raise ValueError("command is empty")
-        if self.timeout <= 0:
-            raise ValueError("timeout must be above 0")
 
 
 class Check(Command, frozen=True, kw_only=True):
@@ -76,11 +72,6 @@ class Health(Section, frozen=True, kw_only=True):
     expect: tuple[Expect, ...] = ()
     checks: tuple[Check, ...] = ()
 
-    def __post_init__(self) -> None:
-        if self.interval <= 0 or self.probe_timeout <= 0:
-            raise ValueError("interval and probe_timeout must be above 0")
-        _must_differ(self.checks, "checks")
-
 
 class Step(Command, frozen=True, kw_only=True):
     on: Literal["node", "server"] = "node"
@@ -113,9 +104,6 @@ class Healing(Section, frozen=True, kw_only=True):
     idle_timeout: Duration = Duration(3600)  # for a node's jobs to end
     steps: tuple[Step, ...] = ()
 
-    def __post_init__(self) -> None:
-        _must_differ(self.steps, "steps")
-
 
 class Notify(Section, frozen=True, kw_only=True):
     mail: tuple[str, ...] = ()
@@ -141,17 +129,3 @@ class Notify(Section, frozen=True, kw_only=True):
             raise ValueError("smtp_user and smtp_password_file go together")
         if self.smtp_user and self.smtp_security == "none":
             raise ValueError('a password needs smtp_security = "starttls" or "tls"')
-
-
-def check_step_conditions(health: Health, healing: Healing) -> None:
-    """A misspelt name would make its step never run."""
-    known = [*(check.name for check in health.checks), *TROUBLES]
-    for step in healing.steps:
-        if unknown := [name for name in step.when if name not in known]:
-            raise ValueError(f"step {step.name!r} is for {unknown[0]!r}; use one of {', '.join(known)}")
-
-
-def _must_differ(commands: Sequence[Command], what: str) -> None:
-    names = [command.name for command in commands]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise ValueError(f"two {what} are named {twice!r}; give each its own name")

@@ -21,6 +21,10 @@ class History(Section, frozen=True, kw_only=True):
         if self.full_resolution > self.per_minute:
             raise ValueError("full_resolution must not be longer than per_minute")
 
+    def seconds_kept_from(self, now: float) -> int:
+        """The first minute whose seconds have not expired."""
+        return int(now - self.full_resolution) // 60 * 60
+
 
 class Sensor(Section, frozen=True, kw_only=True):
     """A program on each node that speaks oarmonitor's line protocol. It runs as the agent's user."""
@@ -36,8 +40,8 @@ class Sensor(Section, frozen=True, kw_only=True):
             raise ValueError('name must be a letter and up to 31 letters, digits, "_" or "-", and not "net"')
         if not self.command.strip():
             raise ValueError("command is empty")
-        if self.interval < 1 or self.timeout <= 0:
-            raise ValueError("interval must be at least 1s, and timeout above 0")
+        if self.interval < 1:
+            raise ValueError("interval must be at least 1s")
 
 
 class Prometheus(Section, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ SITE_HOME = Path("/var/lib/corral")
 
 class Home:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()
         self.socket = self.path / "corral.sock"
         self.lock = self.path / "server.lock"
         self.config_file = self.path / "corral.toml"

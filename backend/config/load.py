@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from backend.config.choices import NO_CHOICES, Choices
+from backend.config.health import TROUBLES
 from backend.config.home import SITE_HOME, Home
 from backend.config.reading import BadKey, read
 from backend.config.schema import Config
@@ -67,7 +68,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 def _toml_advice(text: str, error: str) -> str:
     """Never quotes the line, which may hold a password."""
-    if place := re.search(r"line (\d+), column (\d+)", error):
+    if place := re.search(r"\(at line (\d+), column (\d+)\)\Z", error):
         char = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not char.isascii():
             return f"Retype the {unicodedata.name(char, 'character').lower()} there as plain ASCII."
@@ -99,6 +100,9 @@ def _check(config: Config) -> None:
         raise BadKey("queues", "is empty; add a [[queues]] table, or remove the key")
     _check_names("queues", (queue.name for queue in config.queues))
     _check_names("sensors", (sensor.name for sensor in config.sensors))
+    _check_names("health.checks", (check.name for check in config.health.checks))
+    _check_names("healing.steps", (step.name for step in config.healing.steps))
+    _check_step_conditions(config)
     known = (nodes or {"local"}) if cluster.kind == "native" else None
     _check_subsets("queues", (queue.nodes for queue in config.queues), known)
     _check_subsets("devices", (device.nodes for device in config.devices), known)
@@ -120,6 +124,15 @@ def _check_names(key: str, names: Iterable[str]) -> None:
             raise BadKey(key, "a name is empty; give each one a name")
         if count > 1:
             raise BadKey(key, f"{count} are named {name!r}; give each its own name")
+
+
+def _check_step_conditions(config: Config) -> None:
+    """A misspelt name would make its step never run."""
+    known = [*(check.name for check in config.health.checks), *TROUBLES]
+    for place, step in enumerate(config.healing.steps, 1):
+        if unknown := [name for name in step.when if name not in known]:
+            problem = f"{step.name!r} is for {unknown[0]!r}; use one of {', '.join(known)}"
+            raise BadKey(f"healing.steps[{place}].when", problem)
 
 
 def _check_subsets(table: str, nodesets: Iterable[str | None], known: set[str] | None) -> None:

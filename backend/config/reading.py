@@ -14,7 +14,6 @@ from backend.model.units import parse_duration, parse_size
 _FORMS = {
     str: "text in quotes",
     int: "a whole number",
-    float: "a number",
     bool: "true or false",
     Size: 'a size such as "4G"',
     Duration: 'a duration such as "90s"',
@@ -26,12 +25,12 @@ class BadKey(CorralError):
         super().__init__(f"{key}: {problem}" if key else problem)
 
 
-def suggest(word: str, known: list[str]) -> str:
+def _suggest(word: str, known: list[str]) -> str:
     close = get_close_matches(word.lower().replace("-", "_"), known, n=1)
     return f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
 
 
-def without_none(kind: Any) -> Any:
+def _without_none(kind: Any) -> Any:
     """TOML has no null: an optional key is left out."""
     if get_origin(kind) in (Union, UnionType):
         others = [option for option in get_args(kind) if option is not NoneType]
@@ -41,7 +40,7 @@ def without_none(kind: Any) -> Any:
 
 
 def read(value: Any, kind: Any, key: str = "") -> Any:
-    kind = without_none(kind)
+    kind = _without_none(kind)
     origin, arguments = get_origin(kind), get_args(kind)
     if isinstance(kind, type) and issubclass(kind, Section):
         return _read_section(value, kind, key)
@@ -64,24 +63,19 @@ def _form(kind: Any) -> str | None:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Annotated:
         base, limits = arguments
-        bounds = {"at least": limits.ge, "above": limits.gt, "at most": limits.le, "below": limits.lt}
+        bounds = {"at least": limits.ge, "at most": limits.le}
         wanted = [f"{word} {bound}" for word, bound in bounds.items() if bound is not None]
-        if limits.pattern:
-            wanted.append(f"matching {limits.pattern}")
         return ", ".join([_form(base) or "a value", *wanted])
     if origin is tuple:
         return f"a list of {len(arguments)} values, each {_form(arguments[0])}"
-    if origin is dict:
-        return f"a table, each value {_form(arguments[1])}"
     return _FORMS.get(kind)
 
 
 def _read_choice(value: Any, choices: tuple[str, ...], key: str) -> str:
     word = str(value).strip().lower()
-    for choice in choices:
-        if word == choice.lower():
-            return choice
-    raise BadKey(key, f"cannot be {str(value)!r}; " + suggest(word, list(choices)))
+    if word in choices:
+        return word
+    raise BadKey(key, f"cannot be {str(value)!r}; " + _suggest(word, list(choices)))
 
 
 def _read_quantity(value: Any, kind: type[Size] | type[Duration], key: str) -> Size | Duration:
@@ -123,4 +117,4 @@ def _advise(name: str, kind: type[Section], top: bool) -> str:
     for field in fields(kind) if top else ():
         if isinstance(field.type, type) and name in getattr(field.type, "__struct_fields__", ()):
             return f"it belongs under [{field.name}]"
-    return suggest(name, list(kind.__struct_encode_fields__))
+    return _suggest(name, list(kind.__struct_encode_fields__))

@@ -10,30 +10,31 @@ from backend.config.values import Duration, Section, Size
 
 HIDDEN = "***"
 
-_SECRET_KEY = re.compile("password|token|secret|headers")
-_PASSWORD_SETTING = re.compile(r"""(password\s*=\s*)('(?:\\.|[^'])*'?|(?:\\.|\S)+)""", re.IGNORECASE)
-_PASSWORD_IN_URL = re.compile(r"(://[^:/@\s]*:)\S*(@)")
+_WORD = r"""(?:'(?:\\.|[^'])*'?|"(?:\\.|[^"])*"?|\\.|\S)+"""  # as a shell or libpq reads it
+_SECRET_NAME = r"(?i:password|passwd|token|secret|api[_-]?key)"
+_NAMED_SECRET = re.compile(
+    rf"({_SECRET_NAME}\w*\s*=\s*|--[\w-]*{_SECRET_NAME}\s+|\bipmitool\b[^;&|\n]*?\s-P\s*){_WORD}"
+)
+_SECRET_HEADER = re.compile(rf"""((?:(?i:authorization)|-{_SECRET_NAME}):\s*)[^"'\n]+""")
+_PASSWORD_IN_URL = re.compile(r"(://[^:/\s]*:)\S*(@)")
 _HTTP_URL = re.compile(r"""(https?://)(?:[^\s/]*@)?([^\s/?#"']+)[^\s"']*""", re.IGNORECASE)
 
 
 def hide_secrets(text: str) -> str:
-    """Hides passwords, and all of a web address but its host: a webhook's path is its secret."""
+    """Hides passwords and tokens, and all of a web address but its host: a webhook's path is its secret."""
     text = _HTTP_URL.sub(rf"\1\2/{HIDDEN}", text)
     text = _PASSWORD_IN_URL.sub(rf"\1{HIDDEN}\2", text)
-    return _PASSWORD_SETTING.sub(rf"\1{HIDDEN}", text)
+    text = _SECRET_HEADER.sub(rf"\1{HIDDEN}", text)
+    return _NAMED_SECRET.sub(rf"\1{HIDDEN}", text)
 
 
-def as_data(value: Any, key: str = "") -> Any:
+def as_data(value: Any) -> Any:
     """Tables, lists and values. Sizes and durations keep their types."""
     if isinstance(value, Section):
-        return {f.encode_name: as_data(getattr(value, f.name), f.encode_name) for f in fields(value)}
-    if isinstance(value, tuple | list):
-        return [as_data(item, key) for item in value]
-    if isinstance(value, dict):
-        return {name: as_data(item, f"{key}.{name}") for name, item in value.items()}
-    if isinstance(value, str):
-        return HIDDEN if _SECRET_KEY.search(key) and not key.endswith("_file") else hide_secrets(value)
-    return value
+        return {field.name: as_data(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, tuple):
+        return [as_data(item) for item in value]
+    return hide_secrets(value) if isinstance(value, str) else value
 
 
 def resolved(config: Section) -> str:

@@ -1,16 +1,12 @@
 """The configuration's keys and defaults."""
 
-from typing import Annotated, Literal
-
-from msgspec import Meta
+from typing import Literal
 
 from backend.config.attach import Attach
-from backend.config.health import Healing, Health, Notify, check_step_conditions
+from backend.config.health import Healing, Health, Notify
 from backend.config.history import History, Prometheus, Sensor
 from backend.config.ssh import Ssh
-from backend.config.values import Duration, Section
-
-Positive = Annotated[int, Meta(ge=1)]
+from backend.config.values import Duration, Positive, Section
 
 
 class Cluster(Section, kw_only=True):
@@ -22,6 +18,11 @@ class Cluster(Section, kw_only=True):
     admin_group: str | None = None
     python: str = "python3"  # on the nodes
     cgroup: str | None = None  # a subtree for the agents, where systemd does not run
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the agents run on this machine, without SSH."""
+        return self.transport == "local" if self.transport else self.kind == "native" and not self.nodes
 
 
 class Database(Section, kw_only=True):
@@ -80,9 +81,6 @@ class Config(Section, kw_only=True):
     sensors: tuple[Sensor, ...] = ()
     prometheus: Prometheus = Prometheus()
     attach: Attach = Attach()
-
-    def __post_init__(self) -> None:
-        check_step_conditions(self.health, self.healing)
 
 
 class Settings:

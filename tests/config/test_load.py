@@ -59,6 +59,12 @@ def file(tmp_path):
         ("[healing]\nauto = 'yes'", "healing.auto: must be true or false"),
         ("[healing]\nauto = true", "healing.auto: is on with no steps"),
         ("[[healing.steps]]\nname = 'a'", "healing.steps[1]: lacks the key command"),
+        ("[[healing.steps]]\nname = ''\ncommand = 'c'", "healing.steps: a name is empty"),
+        ("[[healing.steps]]\nname = 'a\xa0b'\ncommand = 'c'", r"invisible character '\xa0'"),
+        ("[[health.checks]]\nname = 'a'\ncommand = 'c'\n" * 2, "health.checks: 2 are named 'a'"),
+        ("[[health.checks]]\nname = 'a'\ncommand = 'c'\ntimeout = '0s'", "must be longer than 0s"),
+        ("[health]\ninterval = '0s'", "health.interval: must be longer than 0s"),
+        ("['line 9, column 1']\n" * 2, "not valid TOML"),
         ("[[queues]]\nname = 'a'\n[[queues]]\nname = 'a'", "queues: 2 are named 'a'"),
         ("[[queues]]\nname = 'a'\nnodes = 'x[1-2]'", "queues[1].nodes: x[1-2] is not in cluster.nodes"),
         ("[[devices]]\nname = 'g'\npaths = ['nvidia0']", "devices[1].paths: must be full paths"),
@@ -100,6 +106,20 @@ def test_values_are_read_as_people_write_them(file):
     assert [check.name for check in config.health.checks] == ["one"]
 
 
+def test_a_step_for_a_misspelt_check_is_refused(file):
+    text = """
+        [[health.checks]]
+        name = "scratch"
+        command = "true"
+        [[healing.steps]]
+        name = "fix"
+        command = "true"
+    """
+    assert load(file(text + 'when = ["scratch"]')).healing.steps[0].when == ("scratch",)
+    with pytest.raises(CorralError, match="'fix' is for 'scrach'; use one of scratch"):
+        load(file(text + 'when = ["scrach"]'))
+
+
 def test_a_relative_ssh_config_is_beside_the_file(file, tmp_path):
     (tmp_path / "ssh_config").touch()
     assert load(file("[ssh]\nconfig = 'ssh_config'")).ssh.config == str(tmp_path / "ssh_config")
@@ -130,10 +150,25 @@ def test_any_text_survives_being_resolved_and_is_safe_to_print(text):
         "curl https://chat.example.org/hooks/s3cret",
         "https://ana:s3cret@chat.example.org?key=s3cret",
         "PGPASSWORD=s3cret psql",
+        'PGPASSWORD="two s3cret words" psql',
+        "postgresql://ana@example.org:s3cret@db/corral",
+        "API_TOKEN=s3cret notify",
+        "SECRET_KEY=s3cret notify",
+        "redfish --password s3cret reset",
+        "ipmitool -I lanplus -H n1-bmc -U admin -P s3cret chassis power cycle",
+        "curl -H 'Authorization: Bearer s3cret' -d @- chat",
+        'curl -H "X-Auth-Token: s3cret" bmc',
     ],
 )
 def test_secrets_are_hidden(text):
     assert "s3cret" not in hide_secrets(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["df -P /scratch", "ipmitool -p 623 -f /etc/corral/ipmi-password chassis power cycle; df -P /"]
+)
+def test_a_command_without_secrets_is_shown_whole(text):
+    assert hide_secrets(text) == text
 
 
 _VALUES = st.recursive(
