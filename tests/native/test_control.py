@@ -6,7 +6,8 @@ import pytest
 
 from backend.api.jobs import ActOnJobs, Exec, JobAction
 from backend.model.errors import CorralError
-from tests.support.driver import is_frozen, is_gone, launch, local_cluster
+from tests.support.driver import is_frozen, launch, local_cluster
+from tests.support.leftovers import is_running
 from tests.support.waiting import wait_until
 
 MIB = 1 << 20
@@ -48,7 +49,7 @@ def test_suspend_freezes_every_node_and_kill_works_on_a_frozen_job(site):
         assert site.job(id).state == "Running" and not any(map(is_frozen, pids))
         site.act("suspend", id)
         site.act("kill", id)
-        assert all(map(is_gone, pids))
+        assert not any(map(is_running, pids))
     job = site.job(id)
     assert (job.state, job.exit_status) == ("Error", 137) and job.reason.startswith("killed by ")
     assert len(site.detail(id).pauses) == 2
@@ -158,7 +159,7 @@ def test_requeue_ends_the_run_before_the_next_begins(site):
     id = site.start()
     (pid,) = site.pids(id)
     again = site.act("requeue", id).split()[-1]
-    assert is_gone(pid) and site.job(id).resubmitted_as == again
+    assert not is_running(pid) and site.job(id).resubmitted_as == again
     site.wait(again, "Running")
     assert "already resubmitted" in site.attempt("requeue", id).message
     done = site.wait(site.submit("echo once >> runs.flag")).id

@@ -7,7 +7,8 @@ from backend.api.nodes import SetQueues
 from backend.model.errors import CorralError
 from backend.model.jobs import Launch
 from backend.model.rules import EVENT_TYPES
-from tests.support.driver import is_frozen, is_gone, local_cluster
+from tests.support.driver import is_frozen, local_cluster
+from tests.support.leftovers import is_running
 from tests.support.waiting import wait_until
 
 # Each hook runs the file of its name, once, if a test has left one.
@@ -117,7 +118,7 @@ def test_a_posted_failure_never_runs_started_work_again(site):
     site.post("cpuset_error", id, "local2")
     job = site.wait(id)
     assert (job.state, job.resubmitted_as, suspected(site)) == ("Error", None, ["local2"])
-    assert all(map(is_gone, pids))
+    assert not any(map(is_running, pids))
 
 
 def test_posted_holds_really_freeze_and_thaw(site):

@@ -3,7 +3,8 @@ import signal
 
 import pytest
 
-from tests.support.driver import is_frozen, is_gone, local_cluster
+from tests.support.driver import is_frozen, local_cluster
+from tests.support.leftovers import is_running
 from tests.support.waiting import wait_until
 
 GATED = "echo ran >> runs; until test -e go; do sleep 0.05; done; exit 5"
@@ -18,7 +19,7 @@ def site():
 def crash(site):
     pid = site.corral.json("status")["server_pid"]
     os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: is_gone(pid))
+    wait_until(lambda: not is_running(pid))
 
 
 @pytest.mark.parametrize("stop", [crash, lambda site: site.corral.down()], ids=["crash", "down"])
@@ -32,7 +33,7 @@ def test_jobs_go_on_without_the_server_and_nothing_is_lost(site, stop):
     events = site.events()
     stop(site)
     (site.work / "go").touch()
-    wait_until(lambda: all(map(is_gone, ending_pids)))
+    wait_until(lambda: not any(map(is_running, ending_pids)))
     site.corral.up()
     job = site.wait(ending)
     assert (job.state, job.exit_status, (site.work / "runs").read_text()) == ("Terminated", 5, "ran\n")
@@ -74,6 +75,6 @@ def test_a_job_that_a_restored_record_does_not_know_is_reported_and_left(site):
     site.corral.down()
     site.corral.cli("restore", backup)
     site.corral.up()
-    assert "UNKNOWN_JOB" in site.types(node="local1") and not is_gone(pid)
+    assert "UNKNOWN_JOB" in site.types(node="local1") and is_running(pid)
     assert int(site.start()) > int(id)
     os.kill(pid, signal.SIGKILL)

@@ -4,7 +4,8 @@ import pytest
 
 from backend.api.jobs import Submit
 from tests.containment.hung_mount import hung_mount
-from tests.support.driver import is_frozen, is_gone, launch, local_cluster
+from tests.support.driver import is_frozen, launch, local_cluster
+from tests.support.leftovers import is_running
 from tests.support.waiting import wait_until
 
 CONFIG = '[jobs]\nfreeze_timeout = "1s"\ncleanup_timeout = "1s"\nlaunch_timeout = "3s"\n'
@@ -31,12 +32,12 @@ def test_a_node_that_cannot_freeze_fails_the_suspend_everywhere_and_then_the_cle
         site.act_on_nodes("local2", "state", "Alive")
 
         assert "local2" in site.attempt("kill", id).message
-        assert site.job(id).state == "Error" and is_gone(first)
+        assert site.job(id).state == "Error" and not is_running(first)
         assert site.types(id)[-2:] == ["EXTERMINATE_JOB", "CPUSET_CLEAN_ERROR"]
         assert [site.node(f"local{n}").state for n in "123"] == ["Alive", "Suspected", "Alive"]
         assert str(stuck) in site.node("local2").reason
     step.communicate()
-    wait_until(lambda: is_gone(stuck))
+    wait_until(lambda: not is_running(stuck))
 
 
 @pytest.mark.lab

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.driver import is_frozen, is_gone, local_cluster
+from tests.support.driver import is_frozen, local_cluster
+from tests.support.leftovers import is_running
 from tests.support.waiting import wait_until
 
 GROW = "until test -e go; do sleep 0.05; done; head -c 100M /dev/zero | sort -S 200M | (sleep 2; wc)"
@@ -36,7 +37,7 @@ def test_a_command_that_ended_in_time_is_not_overruled(site):
     id, worker = past_the_walltime_without_a_server(site, "until test -e go; do sleep 0.05; done")
     job = site.wait(id)
     assert (job.state, job.exit_status) == ("Terminated", 0)
-    assert "WALLTIME" not in site.types(id) and is_gone(worker)
+    assert "WALLTIME" not in site.types(id) and not is_running(worker)
 
 
 def test_work_that_was_paused_at_its_limit_is_kept_and_its_clocks_are_put_right(site):

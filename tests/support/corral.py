@@ -11,6 +11,7 @@ from pathlib import Path
 from backend.api.client import Client
 from backend.config.home import Home
 from console.cli.lifecycle import status_of
+from tests.support.leftovers import left_by
 from tests.support.waiting import PATIENCE, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -25,7 +26,8 @@ class _Command(subprocess.Popen):
 
 
 class Corral:
-    """Leaving its `with` block kills the jobs, stops everything and removes the folders.
+    """Leaving its `with` block kills the jobs, stops everything and removes the folders. It fails
+    if a local agent has left a cgroup or a job's folder.
 
     `folder` holds `home` and `work`, where commands run and anyone may write.
     With `user` (a uid) the server and commands run as that user, who must be able to run `program`.
@@ -45,6 +47,7 @@ class Corral:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("CORRAL_")}
         self.environment = inherited | {"CORRAL_HOME": str(self.home.path)} | (environment or {})
         self._cleared = False  # by `down --all`
+        self.agents = set()  # the names of the local ones that it has had
         if config is not None:
             self.configure(config)
 
@@ -62,6 +65,7 @@ class Corral:
         """`corral WORDS...`, not waited for. `options` go to Popen; by default text comes through pipes."""
         user = self.user if user is None else user
         self._cleared &= not {"up", "serve"} & set(words)
+        self.agents.update(folder.name for folder in self.home.agents.glob("*-*"))
         variables = self.environment | (environment or {})
         defaults = {
             "cwd": self.work,
@@ -141,5 +145,7 @@ class Corral:
             running = status_of(self.home)
             if running or not self._cleared:  # a stopped server's configuration may be wrong on purpose
                 self.cli("down", "--all", status=0 if running else None)
+            left = [path for agent in self.agents for path in left_by(agent)]
+            assert not left, f"left behind: {left}"
         finally:
             shutil.rmtree(self.folder, ignore_errors=True)

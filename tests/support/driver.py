@@ -126,10 +126,3 @@ def is_frozen(pid):
         if not controllers and v2.exists() and "frozen 1" in v2.read_text():
             return True
     return (process / "stat").read_text().rpartition(") ")[2][0] == "T"
-
-
-def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
-    except OSError:
-        return True

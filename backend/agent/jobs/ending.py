@@ -66,17 +66,25 @@ def _conclude(job: Job, note: str) -> None:
     record.save()
 
 
+def clean_again(job: Job) -> bool:
+    """Removes what outlived the job's end. True if nothing is left."""
+    record = job.record
+    with job.phase:
+        if record.concluded and not record.cleaned:
+            if not _kill(job, 0.5) or remove_group(job.group, 0.5) or _release(job):
+                return False
+            record.cleaned = True
+            record.save()
+        return record.cleaned
+
+
 def retry_cleaning(job: Job, on_clean: Callable[[Job], object]) -> None:
     def attempt() -> None:
         with job.phase:
-            if job.record.cleaned:
-                return
-            if not _kill(job, 0.5) or remove_group(job.group, 0.5) or _release(job):
+            if clean_again(job):
+                on_clean(job)
+            else:
                 retry_cleaning(job, on_clean)
-                return
-            job.record.cleaned = True
-            job.record.save()
-            on_clean(job)
 
     job.host.loop.call_later(_RETRY_SECONDS, job.host.loop.in_thread, attempt)
 

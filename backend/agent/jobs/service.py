@@ -280,8 +280,9 @@ class Jobs:
             loop.in_thread(check)
 
     def _shut_down(self) -> None:
-        for name in list(self._jobs):
+        for name, job in list(self._jobs.items()):
             guarded(self._end, name, "job killed: corral was stopped")
+            guarded(ending.clean_again, job)  # no later try will come
         self._host.spawner.close()
         if self._site:
             self._find_strangers()
