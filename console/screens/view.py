@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
+import textual.screen
 from textual import events
 from textual.app import ComposeResult
 from textual.geometry import NULL_OFFSET, NULL_SPACING, Region, Size
@@ -21,6 +22,10 @@ from console.widgets.pane import Pane
 
 Tiles = dict[tuple[Pane, ...], Region]  # panes that are listed together take turns in one place
 SMALLEST = Size(40, 12)
+
+# After a frame, Textual paints nothing for up to two periods. At its own 1/60 s, a key that follows live data
+# would wait that long. Frames are painted only when something has changed, so a short period costs nothing.
+textual.screen.UPDATE_PERIOD = 0.001  # type: ignore[misc]
 
 
 def _cuts(start: int, size: int, weights: Sequence[float]) -> list[tuple[int, int]]:
@@ -75,7 +80,7 @@ class View(Screen[None]):
         self._recent = list(self._panes)  # the last to be active comes first
         self._placed = Placed()
         self.header = Header(desk, lambda: self.tab)
-        self.footer = Footer(desk, lambda: desk.navigator.offered())
+        self.footer = Footer(desk)
         self._status = StatusLine(desk)
         self._dialog = DialogHost(desk)
         self._canvases = [self.header, *self._panes, self.footer, self._status, self._dialog]

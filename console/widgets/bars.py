@@ -1,6 +1,6 @@
 """What every screen has around and over its panes: the header, the footer, the status line, a dialog."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 
 from backend.api.server import Summary
@@ -137,17 +137,13 @@ def _loads(summary: Summary, detail: int) -> tuple[Line, Line]:
 
 
 class Footer(Canvas):
-    def __init__(self, desk: Desk, live: Callable[[], Collection[str]]) -> None:
-        super().__init__(desk)
-        self._live = live
-
     def _button(self, action_id: str, label: str) -> Button:
         key = self.desk.keymap.shown(action_id)
         line = ((f" {key}", "accent bold"), (f" {label} ", "")) if key else ()
         return line, partial(self.desk.navigator.perform, action_id)
 
     def draw(self) -> list[Line]:
-        live, parts = self._live(), []
+        live, parts = self.desk.navigator.offered(), []
         pinned = [self._button(name, name) for name in ("back", "help", "quit") if name in live]
         edge = room = self.area.width - sum(length(line) for line, _ in pinned)
         for action in ACTIONS.values():

@@ -27,7 +27,7 @@ class Table(Scroller, Generic[Row]):
         super().__init__(desk, title)
         self.columns = columns
         self.filter = ""
-        self.sort = self.usual_sort = sort
+        self.sort = sort
         self.descending = False
         self.rows: Sequence[Row] = ()  # those at hand, from position `first` on
         self.first = 0
@@ -42,6 +42,7 @@ class Table(Scroller, Generic[Row]):
         self._outdated = False  # the rows at hand answer an earlier filter or order
         self._widest: dict[Column[Row], int] = {}
         self._widths: dict[Column[Row], int] = {}
+        self._gap: Span = (" ", "")
         self._drawn_width = 0
         self._drawn: dict[Hashable, tuple[Row, Line]] = {}
 
@@ -64,9 +65,6 @@ class Table(Scroller, Generic[Row]):
     def about(self, row: Row) -> Line:
         """A footnote on the selected row."""
         return ()
-
-    def page(self) -> int:
-        return max(1, self.inner.height - 1)
 
     def row_at(self, position: int) -> Row | None:
         index = position - self.first
@@ -240,13 +238,11 @@ class Table(Scroller, Generic[Row]):
             if column.most and self._widest.get(column, 0) < column.most:
                 lengths = [length(clip(column.cell(row, column.most), column.most)) for row in new_rows]
                 self._widest[column] = max([self._widest.get(column, 0), *lengths])
-        widths = share_width(self.columns, self.inner.width - self.markable, self._widest)
-        if (widths, self.inner.width) != (self._widths, self._drawn_width):
-            self._widths, self._drawn_width, self._drawn = widths, self.inner.width, {}
-
-    @property
-    def _gap(self) -> Span:
-        return " " * gap_between(self.columns, self.inner.width - self.markable), ""
+        width = self.inner.width - self.markable
+        widths = share_width(self.columns, width, self._widest)
+        if (widths, width) != (self._widths, self._drawn_width):
+            self._widths, self._drawn_width, self._drawn = widths, width, {}
+            self._gap = (" " * gap_between(self.columns, width), "")
 
     def _heading(self) -> Line:
         parts = []
@@ -266,7 +262,7 @@ class Table(Scroller, Generic[Row]):
             spans: list[Span] = []
             for column, width in self._widths.items():
                 spans += (*fit(column.cell(row, width), width, column.number), self._gap)
-            line = fit(tuple(spans[:-1]), self.inner.width - self.markable)
+            line = fit(tuple(spans[:-1]), self._drawn_width)
         self._drawn[key] = (row, line)
         if self.markable:
             line = (("▶", "warn"), *tinted(line, "bold")) if key in self.marks else ((" ", ""), *line)

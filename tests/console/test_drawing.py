@@ -13,6 +13,8 @@ from console.spans import fit, length, sparkline, wrap
 from console.widgets.chart import AXIS_WIDTH, Chart, draw_chart, peaks
 from console.widgets.job_details import process_tree
 from console.widgets.log_text import shown_text
+from tests.console.fixed import FixedServer
+from tests.support.console import open_console
 
 
 def text_of(line):
@@ -119,3 +121,9 @@ def test_unknown_values_are_dashes_and_states_have_signs_of_their_own():
     assert words.quantity(math.pow(2, 20), "bytes/s") == "1 MiB/s"
     for signs in (words.JOB_SIGNS, words.NODE_SIGNS):
         assert len(set(signs.values())) == len(type(next(iter(signs))))
+
+
+async def test_a_frame_does_not_hold_back_the_next_one():
+    """Fails if Textual no longer reads the period that `screens/view.py` sets."""
+    async with open_console(FixedServer().connect) as console:
+        assert console.app.screen._update_timer._interval == 0.001
