@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
 from backend.api.request import Request
 from backend.model.errors import CorralError, UsageError
 from console.desk import Desk
@@ -118,20 +120,20 @@ class WindowTable(Table[Row]):
         elif (self.total or 0) > MOST_MARKS:
             self.desk.say(f"At most {MOST_MARKS:,} rows can be marked; narrow the filter.", "warn")
         else:
-            self.desk.link.spawn(self._mark_all())
+            self.desk.link.spawn(self._mark_all(self.window_request(self.applied_filter, limit=500)))
 
-    async def _mark_all(self) -> None:
+    async def _mark_all(self, request: Request[Any]) -> None:
+        """Every page answers the one request, whatever keys are pressed meanwhile."""
         rows: list[Row] = []
         try:
-            while len(rows) < MOST_MARKS and (page := await self.rows_from(len(rows))):
+            while len(rows) < MOST_MARKS and (page := await self._rows_from(request, len(rows))):
                 rows += page
         except CorralError as error:
             self.desk.say(f"Nothing was marked: {error}", "bad")
         else:
             self.mark(rows)
 
-    async def rows_from(self, offset: int) -> list[Row]:
-        request = self.window_request(self.applied_filter, offset=offset, limit=500)
-        async with aclosing(self.desk.link.client.stream(request)) as windows:
+    async def _rows_from(self, request: Request[Any], offset: int) -> list[Row]:
+        async with aclosing(self.desk.link.client.stream(replace(request, offset=offset))) as windows:
             window: Window = await anext(windows)
         return window.rows[offset - window.offset :]

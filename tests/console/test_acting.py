@@ -81,6 +81,16 @@ async def test_marks_follow_their_jobs_and_even_a_mild_action_names_them(server)
         assert [action.ids for action in await eventually(lambda: server.actions)] == [["12", "13"]]
 
 
+async def test_marking_all_keeps_to_the_filter_that_was_in_force(server):
+    server.jobs = [job(key, f"j{key}", "ana", on=["n1" if key < 700 else "n2"], mem=1) for key in range(3000)]
+    async with open_console(server.connect) as console:
+        await console.press("/", *"node:n1", "enter")
+        await console.see("Jobs  700")
+        await console.press("*", "escape")
+        await console.see("Jobs  3,000", " marked")
+        assert sorted(console.app.cluster.jobs.marks) == list(range(700))
+
+
 async def test_a_finished_row_is_never_acted_on_since_its_id_may_be_in_use_again(server):
     async with open_console(server.connect) as console:
         await console.press("a")
