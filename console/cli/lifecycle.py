@@ -80,17 +80,23 @@ def _why_it_ended(complaints: Path, offset: int, status: int) -> str:
 
 
 def stop_server(home: Home, everything: bool, tell: Callable[[str], None]) -> bool:
-    """Returns once its process is gone; False if it was not running."""
+    """Returns once its process is gone; False if it was not running. Agents that are left are an error."""
     if not (status := status_of(home)):
         return False
+    left = None
     with suppress(ServerAway), Client(home) as client:
         for line in client.stream(Shutdown(all=everything)):
-            tell(line)
+            if line.startswith("agents may be left"):
+                left = line
+            else:
+                tell(line)
     deadline = time.monotonic() + STOP_SECONDS
     while _is_running(status.server_pid):
         if time.monotonic() > deadline:
             raise CorralError(f"the server (pid {status.server_pid}) has not stopped; see {home.logs}")
         time.sleep(POLL_SECONDS)
+    if left:
+        raise CorralError(f"{left}\nThe server is down; run `corral down --all` again once they answer.")
     return True
 
 

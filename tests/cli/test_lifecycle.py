@@ -92,6 +92,17 @@ def test_doctor_and_nodes_say_how_to_trust_an_unknown_host_key(corral):
         assert {"subject": "n1", "status": "ok", "message": "SSH and Python work"} in corral.json("doctor")
 
 
+@needs_sshd
+@pytest.mark.lab
+def test_down_all_fails_where_it_cannot_reach_an_agent(corral):
+    with SshNodes(1, trusted=False) as nodes:
+        corral.configure(nodes.config())
+        server = corral.json("up")["server_pid"]
+        error = corral.cli("down", "--all", status=1).stderr
+        assert "agents may be left on n1" in error and "`corral down --all` again" in error
+        assert not is_running(server)
+
+
 def test_an_ordinary_user_runs_a_server_of_their_own(installed):
     with Corral(program=[installed], user=ANA) as corral:
         id = corral.up().run("--", "id", "-u")

@@ -144,7 +144,8 @@ class Corral:
         try:
             running = status_of(self.home)
             if running or not self._cleared:  # a stopped server's configuration may be wrong on purpose
-                self.cli("down", "--all", status=0 if running else None)
+                down = self.cli("down", "--all", status=None)
+                assert not (running and down.returncode) or "agents may be left" in down.stderr, down.stderr
             left = [path for agent in self.agents for path in left_by(agent)]
             assert not left, f"left behind: {left}"
         finally:

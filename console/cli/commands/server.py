@@ -74,25 +74,30 @@ def up(options: Options) -> None:
     examples=("corral down", "corral down --all"),
 )
 def down(options: Options) -> None:
-    """Stop the server. Jobs go on, and stored data stays."""
+    """Stop the server. Jobs go on, and stored data stays.
+
+    With --all, the exit status is 1 if an agent could not be stopped.
+    """
     home = Home.find()
+    ours = home.path == Home.own().path and home.logs.exists()
     lines = []
-    with progress("stopping the server") as shown:
+    try:
+        with progress("stopping the server") as shown:
 
-        def tell(line: str) -> None:
-            shown.text = line
-            lines.append(line)
+            def tell(line: str) -> None:
+                shown.text = line
+                lines.append(line)
 
-        ours = home.path == Home.own().path and home.logs.exists()
-        if options.all and ours:
-            stop_everything(home, find(home, options.config), tell)
-            stopped = True
-        elif not (stopped := stop_server(home, options.all, tell)) and ours:
-            from backend.store.embedded import stop_abandoned
+            if options.all and ours:
+                stop_everything(home, find(home, options.config), tell)
+                stopped = True
+            elif not (stopped := stop_server(home, options.all, tell)) and ours:
+                from backend.store.embedded import stop_abandoned
 
-            stop_abandoned(home)
-    for line in lines if options.all else ():
-        say(line)
+                stop_abandoned(home)
+    finally:
+        for line in lines if options.all else ():
+            say(line)
     say("corral is down" if stopped else "corral is not running")
 
 
