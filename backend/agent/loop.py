@@ -18,7 +18,7 @@ READ = select.EPOLLIN
 WRITE = select.EPOLLOUT
 URGENT = select.EPOLLPRI
 
-WORKER_IDLE_SECONDS = 30.0
+WORKER_IDLE_SECONDS = 90.0  # so that the chores of each minute find a thread waiting
 
 
 def guarded(callback: Callable[..., object], *args: object) -> None:

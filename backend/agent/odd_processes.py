@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from .accounts import name_of
-from .procfs import Process, all_pids, number_after, read_file, read_processes
+from .procfs import Process, all_pids, cpu_times, number_after, read_file, read_processes
 
 FIRST_USER = 1000
 MOST_NAMED = 10
@@ -21,6 +21,7 @@ class StuckWatch:
     def __init__(self) -> None:
         self._since: dict[tuple[int, int, int | None], float] = {}
         self._walked = float("-inf")
+        self._asleep: dict[int, int] = {}  # CPU time by pid
 
     def stuck(self, seconds: float) -> list[str]:
         """In state D at every look for that long, without having run. Busy disks wake theirs up.
@@ -29,7 +30,7 @@ class StuckWatch:
         """
         now = time.monotonic()
         if now - self._walked >= seconds:
-            self._walked, table = now, read_processes()
+            self._walked, table = now, self._read_all_but_sleepers()
         else:
             table = read_processes(pid for pid, _, _ in self._since)
         sleeping = {
@@ -40,6 +41,14 @@ class StuckWatch:
         self._since = {key: self._since.get(key, now) for key in sleeping}
         stuck = [sleeping[key] for key, since in self._since.items() if now > since + seconds]
         return _few(f"{process.name} (pid {process.pid})" for process in stuck)
+
+    def _read_all_but_sleepers(self) -> dict[int, Process]:
+        """A sleeper must run before it can get into state D."""
+        times = cpu_times(all_pids())
+        asleep = {pid: ran for pid, ran in times.items() if self._asleep.get(pid) == ran}
+        table = read_processes(pid for pid in times if pid not in asleep)
+        self._asleep = asleep | {pid: times[pid] for pid, process in table.items() if process.state in "SI"}
+        return table
 
 
 def stray_processes(in_jobs: Callable[[], set[int]], ignore_users: list[str]) -> list[str]:

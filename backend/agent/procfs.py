@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import ClassVar, NamedTuple
@@ -11,6 +12,7 @@ PAGE = os.sysconf("SC_PAGE_SIZE")
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _CHUNK = 8192
+_CPU_CLOCK = 2  # CPUCLOCK_SCHED, as clock_getcpuclockid(3) joins it to a pid
 
 
 class Process(NamedTuple):
@@ -180,6 +182,20 @@ def read_processes(pids: Iterable[int] | None = None) -> dict[int, Process]:
     """Those of `pids` that exist; by default, every process of the machine."""
     found = map(read_process, all_pids() if pids is None else pids)
     return {process.pid: process for process in found if process}
+
+
+def cpu_times(pids: Iterable[int]) -> dict[int, int]:
+    """The nanoseconds that each has run, for a fraction of what its stat file costs.
+
+    While that stands still, a sleeper changes in nothing but its parent and its resident size.
+    """
+    times = {}
+    for pid in pids:
+        try:
+            times[pid] = time.clock_gettime_ns(~pid << 3 | _CPU_CLOCK)
+        except OSError:
+            continue
+    return times
 
 
 def all_pids() -> list[int]:

@@ -150,7 +150,6 @@ class Sampler:
         total, mem, cache, swap = self._node.memory()
         rows[NODE] = cores and round(cores, 3), mem, cache, swap, None
         stamp = now + self._clock.offset
-        self._agent.push("tick", (round(stamp, 3), _milli(cores), mem, total, loads, jobs))
 
         network = self._node.network(elapsed)
         further = [(NODE, network if forks is None else {"forks": forks, **network})]
@@ -162,6 +161,8 @@ class Sampler:
         while self._noted:
             further.append(self._noted.popleft())
         self._minutes.add((int(stamp), rows, further, loads), usage)
+        # Last: it wakes the reader, which may take this CPU and leave its caches cold.
+        self._agent.push("tick", (round(stamp, 3), _milli(cores), mem, total, loads, jobs))
         self._start_chores(int(stamp))
 
     def _next_in_turn(self, meters: list[JobMeter]) -> list[JobMeter]:

@@ -125,8 +125,11 @@ class Counters:
     def _reapers(self) -> Iterable[int]:
         return ()
 
+    def _read_processes(self, pids: list[int]) -> Table:
+        return procfs.read_processes(pids)
+
     def _walk(self) -> Table:
-        table = procfs.read_processes(sorted(self.pids()))  # parents first, as a rule
+        table = self._read_processes(sorted(self.pids()))  # parents first, as a rule
         if table:
             self.vmem_peak = max(self.vmem_peak or 0, virtual_size(table))
         self._threads = sum(process.threads for process in table.values() if not process.dead)

@@ -32,10 +32,12 @@ class CgroupCounters(Counters):
         self.walks = not (self._counts_cpu and self._counts_memory)
         self._pick: Callable[[list[bytes]], tuple[bytes, ...]] | None = None
         self._stat = b""
+        self._parsed: tuple[bytes, tuple[int, ...]] = b"", ()
         self._high_water = self._number("peak") or 0  # what cache was in it is unknown
         self._cache = self._most_cache = self._faulted = 0
         self._huge_faulted = self._huge_at_first = self._huge_faults()
         self._most_mapped = 0
+        self._asleep: dict[int, tuple[int, procfs.Process]] = {}  # with its CPU time, by pid
 
     def pids(self) -> list[int]:
         return pids_beneath(self.folder or "")
@@ -73,7 +75,22 @@ class CgroupCounters(Counters):
             self._seen(max(0, min(resident - self._most_mapped, faulted_in, charged)))
 
     def close(self) -> None:
-        self._files = {}
+        self._files, self._asleep = {}, {}
+
+    def _read_processes(self, pids: list[int]) -> Table:
+        """Where the cgroup counts memory, a process that has slept since the last walk is not read again."""
+        if self.walks:
+            return super()._read_processes(pids)
+        table, asleep = {}, {}
+        for pid, ran in procfs.cpu_times(pids).items():
+            known = self._asleep.get(pid)
+            process = known[1] if known and known[0] == ran else procfs.read_process(pid)
+            if process:
+                table[pid] = process
+                if process.state == "S":
+                    asleep[pid] = ran, process
+        self._asleep = asleep
+        return table
 
     def _walk(self) -> Table:
         table = super()._walk()
@@ -126,19 +143,27 @@ class CgroupCounters(Counters):
         if not stat:
             return None
         self._stat = stat
-        words = stat.split()
-        words.append(b"0")  # for a key that an old kernel lacks
-        if self._pick is None:  # a kernel keeps its order of lines
-            self._pick = itemgetter(
-                *(words.index(key) + 1 if key in words else -1 for key in self._MEMORY_KEYS)
-            )
-        anonymous, file, shared, mapped, faults = map(int, self._pick(words))
+        anonymous, file, shared, mapped, faults = self._parse_memory(stat)
         if mapped - shared > self._most_mapped:
             self._most_mapped = mapped - shared
         self._cache = cached = max(0, file - shared)
         if cached > self._most_cache:
             self._most_cache = cached
         return self._seen(anonymous + shared), cached, self._swap(), faults
+
+    def _parse_memory(self, stat: bytes) -> tuple[int, ...]:
+        """The values of _MEMORY_KEYS. A job that only computes shows the same text tick after tick."""
+        text, values = self._parsed
+        if stat != text:
+            words = stat.split()
+            words.append(b"0")  # for a key that an old kernel lacks
+            if self._pick is None:  # a kernel keeps its order of lines
+                self._pick = itemgetter(
+                    *(words.index(key) + 1 if key in words else -1 for key in self._MEMORY_KEYS)
+                )
+            values = tuple(map(int, self._pick(words)))
+            self._parsed = stat, values
+        return values
 
     def _catch_peak(self) -> None:
         """Finds a peak between two readings in the kernel's high-water mark.
