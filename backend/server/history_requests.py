@@ -67,7 +67,8 @@ class HistoryRequests:
         loading = asyncio.create_task(_keep_loading(graph, loaded))
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(loaded.wait(), _FIRST_FRAME)
+                async with asyncio.timeout(_FIRST_FRAME):
+                    await loaded.wait()
             sent = None
             while not loading.done():
                 if (graphs := graph.draw()) != sent:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 from backend.config.schema import Settings
@@ -49,7 +49,8 @@ class Notifier:
                     self._wake.set()
                 await asyncio.sleep(min(1, max(0.05, self._settings.config.notify.gather / 4)))
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), POLL_SECONDS)
+                    async with asyncio.timeout(POLL_SECONDS):
+                        await self._wake.wait()
         finally:
             await couriers.cancel()
 
@@ -100,7 +101,7 @@ class Notifier:
             return None
         notices = [row.notice for row in unsent]
         try:
-            async with asyncio.Semaphore() if notices[0].recipient == ADMINS else self._owners:
+            async with nullcontext() if notices[0].recipient == ADMINS else self._owners:
                 await in_own_thread(partial(send, compose(notices)))
         except (OSError, ValueError, CorralError) as error:
             return printable(str(error))

@@ -147,7 +147,8 @@ class Database:
     async def _watch(self, probe: Connection | None) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), _PING_EVERY)
+                async with asyncio.timeout(_PING_EVERY):
+                    await self._closing.wait()
             if self._closing.is_set():
                 return
             ping = asyncio.create_task(self._ping(probe))

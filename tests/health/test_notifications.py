@@ -150,3 +150,15 @@ def test_users_may_give_mail_addresses_only():
     ):
         with pytest.raises(UsageError):
             check_address(text, ADMIN)
+
+
+@pytest.mark.parametrize("turns", range(3))
+async def test_it_stops_when_told_to_just_as_a_notice_comes(database, turns):
+    async with running_ledger(database) as ledger:
+        task = asyncio.create_task(Notifier(Settings(Config(notify=Notify(gather=0.05))), ledger).run())
+        await asyncio.wait([task], timeout=0.3)  # time to fall asleep
+        await ledger.commit(lambda change: change.notify("Queues stopped", "why"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await eventually(task.done, "the notifier to stop")
