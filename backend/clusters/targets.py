@@ -9,18 +9,24 @@ from backend.store.ledger import Ledger
 _SHOWN = 20
 
 
-def known_nodes(ledger: Ledger, nodeset: str) -> list[str]:
-    """The names in a node set, all of which must exist. Host names match in any letter case."""
+def named_nodes(ledger: Ledger, nodeset: str) -> list[str]:
+    """The names in a node set. Host names match in any letter case, and are spelled as the cluster does."""
     names = expand(nodeset)
     if not all(name in ledger.nodes for name in names):
         spelled = {name.lower(): name for name in ledger.nodes}
         names = [name if name in ledger.nodes else spelled.get(name.lower(), name) for name in names]
+    return list(dict.fromkeys(names))
+
+
+def known_nodes(ledger: Ledger, nodeset: str) -> list[str]:
+    """As `named_nodes`, all of which must exist."""
+    names = named_nodes(ledger, nodeset)
     if unknown := [name for name in names if name not in ledger.nodes]:
         shown = fold(unknown[:_SHOWN])[:100] + ("..." if len(unknown) > _SHOWN else "")
         raise CorralError(
             f"there is no node {shown}: the nodes are {fold(ledger.nodes)[:200] or 'not known yet'}"
         )
-    return list(dict.fromkeys(names))
+    return names
 
 
 def named_queue(name: str, queues: Collection[str]) -> str:

@@ -8,16 +8,15 @@ from itertools import islice
 
 from backend.api.server import ListEvents, PostEvent
 from backend.clusters.base import Cluster
-from backend.clusters.targets import known_nodes
+from backend.clusters.targets import known_nodes, named_nodes
 from backend.model.callers import Caller
 from backend.model.errors import UsageError
 from backend.model.events import Event
-from backend.model.nodesets import expand
 from backend.model.rules import EVENT_TYPES
 from backend.server.routes import Call, Routes
 from backend.store import records
 from backend.store.change import Change
-from backend.store.database import DatabaseAway
+from backend.store.database import Database, DatabaseAway
 from backend.store.ledger import Ledger
 
 PAGE = 2000
@@ -26,16 +25,15 @@ FOLLOW_PAUSE = 0.02  # gathers a burst into one page
 
 
 class _Query:
-    def __init__(self, ledger: Ledger, job_key: int | None, nodes: list[str] | None) -> None:
-        self._database = ledger.database
+    def __init__(self, database: Database, job_key: int | None, nodes: list[str] | None) -> None:
+        self._database = database
         self._job_key = job_key
         self._nodes = nodes
         self._wanted = set(nodes or ())
 
     def matches(self, event: Event) -> bool:
-        return self._job_key in (None, event.job_key) and not (
-            self._nodes and self._wanted.isdisjoint(event.nodes)
-        )
+        on_a_wanted_node = self._nodes is None or not self._wanted.isdisjoint(event.nodes)
+        return on_a_wanted_node and self._job_key in (None, event.job_key)
 
     async def read(self, after: int, before: int, limit: int, *, newest: bool = False) -> list[Event]:
         async with self._database.connection() as connection:
@@ -77,11 +75,9 @@ class EventRequests:
 
     async def _list(self, call: Call, request: ListEvents) -> AsyncIterator[list[Event]]:
         job = None if request.job is None else await self._cluster.visible_job(call.caller, request.job)
-        query = _Query(
-            self._ledger,
-            job.key if job else None,
-            None if request.node is None else self._nodes(request.node),
-        )
+        # Unknown names are allowed: a node that has left the cluster keeps its events.
+        nodes = None if request.node is None else named_nodes(self._ledger, request.node)
+        query = _Query(self._ledger.database, job.key if job else None, nodes)
         end = min(self._ledger.last_event + 1, request.before or 1 << 62)
         seen = end - 1
         try:
@@ -96,7 +92,9 @@ class EventRequests:
         except DatabaseAway:
             if not request.follow:
                 raise
-            yield await self._visible(call.caller, list(filter(query.matches, self._latest)))
+            remembered = [event for event in self._latest if event.id < end and query.matches(event)]
+            too_many = 0 if request.limit is None else max(0, len(remembered) - request.limit)
+            yield await self._visible(call.caller, remembered[too_many:])
         while request.follow:
             if seen >= self._ledger.last_event:
                 await self._news.wait()
@@ -107,14 +105,6 @@ class EventRequests:
             elif fresh := list(filter(query.matches, islice(reversed(self._latest), seen - after))):
                 yield await self._visible(call.caller, fresh[::-1])
             await asyncio.sleep(FOLLOW_PAUSE)
-
-    def _nodes(self, nodeset: str) -> list[str]:
-        """A node that has left the cluster keeps its events."""
-        spelled = {name.lower(): name for name in self._ledger.nodes}
-        return [
-            name if name in self._ledger.nodes else spelled.get(name.lower(), name)
-            for name in expand(nodeset)
-        ]
 
     async def _pages(
         self, caller: Caller, query: _Query, after: int, before: int
