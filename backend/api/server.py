@@ -12,7 +12,7 @@ class Session(Struct, kw_only=True):
     """`refusals` maps each action that this caller cannot take here to the reason.
 
     Actions are the job verbs and run, exec, set-mem, set-cpus, set-time, suspend-for; the node verbs and
-    check, heal, node-exec, trust; queue; post-event.
+    check, heal, node-exec, trust; queue; post-event; see-nodes and see-queues.
     """
 
     version: str

@@ -19,6 +19,7 @@ from backend.model.jobs import JobState
 from backend.model.units import count_of
 from backend.server.auto_healing import AutoHealer
 from backend.server.commands import NodeExec
+from backend.server.diagnosis import Diagnosis
 from backend.server.event_requests import EventRequests
 from backend.server.healing import Healer
 from backend.server.health import Checker
@@ -44,7 +45,7 @@ FIRST_CONTACT_SECONDS = 15.0
 _ABOUT_NODES = (nodes.ListNodes, nodes.WatchNodes, nodes.WatchNodeMap, nodes.ShowNode, health.ShowHealth)
 _NEED_A_RESTART: dict[str, Callable[[Config], object]] = {
     "cluster.kind": lambda config: config.cluster.kind,
-    "cluster.transport": lambda config: config.cluster.transport or bool(config.cluster.nodes),
+    "cluster.transport": lambda config: config.cluster.is_local,
     "cluster.containment": lambda config: config.cluster.containment,
     "cluster.cgroup": lambda config: config.cluster.cgroup,
     "[database]": lambda config: config.database,
@@ -82,6 +83,7 @@ class Server:
             NodeRequests(ledger, fleet, cluster),
             EventRequests(ledger, cluster),
             StatusRequests(settings, home, config_path, ledger, fleet, cluster, stop),
+            Diagnosis(ledger, fleet, cluster),
             HistoryRequests(settings, ledger, fleet, cluster, telemetry),
             JobOutput(ledger, cluster, fleet),
             NodeExec(ledger, fleet, cluster),
@@ -138,7 +140,9 @@ class Server:
                 raise CorralError(f"{fixed[0]} changes only when the server is started again")
             self._settings.config = new
             await self._cluster.reload()
-        except CorralError as error:
+        except Exception as error:
+            if not isinstance(error, CorralError):
+                log.exception("the reload failed")
             self._settings.config = old
             event, message = "CONFIG_REFUSED", f"the old configuration stays in force: {error}"
         else:
@@ -189,7 +193,8 @@ class Server:
         self.keep_running(self._fleet.run())
         if untried:
             with suppress(TimeoutError):
-                await asyncio.wait_for(all_tried.wait(), FIRST_CONTACT_SECONDS)
+                async with asyncio.timeout(FIRST_CONTACT_SECONDS):
+                    await all_tried.wait()
         await self._ledger.insist(lambda change: None)  # queued behind the verdicts on silent nodes
 
     def _permit(self, caller: Caller, request: object) -> None:

@@ -50,7 +50,7 @@ class Prometheus:
 
     async def run(self) -> None:
         """Follows the configuration, and keeps trying a port that is taken."""
-        complaint = None
+        last_complaint = None
         while True:
             config = self._settings.config.prometheus
             server = None
@@ -58,10 +58,13 @@ class Prometheus:
                 if address := config.address():
                     server = await asyncio.start_server(self._serve, *address, limit=8192)
             except (OSError, ValueError) as error:
-                if complaint != (complaint := f"cannot listen on {config.listen} for Prometheus: {error}"):
+                complaint = f"cannot listen on {config.listen} for Prometheus: {error}"
+                if complaint != last_complaint:
                     await self._complain(complaint)
+                last_complaint = complaint
                 await asyncio.sleep(5)
                 continue
+            last_complaint = None
             try:
                 while self._settings.config.prometheus == config:
                     await asyncio.sleep(1)
@@ -76,13 +79,14 @@ class Prometheus:
         def add(labels: str, **values: float | None) -> None:
             for name, value in values.items():
                 if value is not None:
-                    lines[name].append(f"corral_{name}{labels} {value + 0}\n")
+                    number = int(value) if isinstance(value, bool) else value
+                    lines[name].append(f"corral_{name}{labels} {number}\n")
 
         jobs, nodes = list(self._ledger.jobs.values()), list(self._ledger.nodes.values())
         add("", database_up=not self._ledger.away, nodes_drained=sum(bool(node.drain) for node in nodes))
         job_states: Counter[JobState] = Counter()
         node_states = Counter(node.state for node in nodes)
-        for node in nodes:
+        for node in [] if "see-nodes" in self._cluster.refusals(_ANYONE) else nodes:
             labels, live = _labels(node=node.name), self._telemetry.node(node.name)
             add(labels, node_up=bool(live and not live.stale), node_in_service=node.in_service)
             if live and not live.stale:

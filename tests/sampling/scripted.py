@@ -68,6 +68,9 @@ class Site:
     async def find_job_of(self, node, label):
         return self.job_of(node, label)
 
+    def refusals(self, caller):
+        return {}
+
     def may_see(self, caller, job):
         return job.id not in self.hidden
 

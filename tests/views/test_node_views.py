@@ -1,10 +1,14 @@
 import pytest
 
 from backend.api.nodes import ListNodes, ListQueues, NodeRow, ShowNode, WatchNodeMap, WatchNodes
-from backend.api.server import WatchSummary
+from backend.api.server import Doctor, WatchSummary
+from backend.config.schema import Config, Settings
 from backend.model.errors import CorralError, UsageError
 from backend.model.jobs import Ask, Control, JobState, Share
 from backend.model.nodes import Drain, Node, NodeState, Source
+from backend.server.diagnosis import Diagnosis
+from backend.server.prometheus import Prometheus
+from backend.server.routes import Call
 from backend.server.views import flagged
 from tests.support.stage import ANA, G, make_job, until
 
@@ -131,3 +135,15 @@ async def test_a_scheduler_may_hide_its_nodes_and_queues(stage, monkeypatch):
         with pytest.raises(CorralError, match=r"^no$"):
             await stage.first(request, ANA)
     assert (await stage.first(WatchSummary(), ANA)).nodes == {}
+
+
+async def test_hidden_nodes_are_named_neither_by_the_doctor_nor_to_prometheus(stage, monkeypatch):
+    async def told():
+        findings = Diagnosis(stage.ledger, stage.fleet, stage.cluster).routes()[Doctor](Call(ANA), Doctor())
+        metrics = await Prometheus(Settings(Config()), stage.ledger, stage.cluster, stage.telemetry).render()
+        return [str([finding async for finding in findings]), metrics.decode()]
+
+    await stage.add_nodes(["vault"])
+    assert all("vault" in text for text in await told())
+    monkeypatch.setattr(stage.cluster, "refusals", lambda caller: {"see-nodes": "no"})
+    assert not any("vault" in text for text in await told())
