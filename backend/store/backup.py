@@ -6,7 +6,6 @@ pg_dump, so it moves between PostgreSQL versions, and between the embedded serve
 
 import asyncio
 import os
-import re
 import tempfile
 import zlib
 from collections.abc import AsyncIterator
@@ -23,12 +22,14 @@ from psycopg.sql import SQL, Identifier
 from backend.config.home import Home
 from backend.config.schema import Config
 from backend.model.errors import CorralError
+from backend.store.catalogue import drop_ours, grants_on_ours, our_names, our_objects
 from backend.store.database import Connection, Database, translated
-from backend.store.migrate import WRITER_LOCK, applied, migrate, migrations, refuse_newer
+from backend.store.migrate import WRITER_LOCK, applied, migrate, refuse_newer
 
 _MANIFEST = "corral-backup.json"
 _CHUNK = 1 << 20
-_DAMAGE = (BadZipFile, KeyError, EOFError, zlib.error, msgspec.MsgspecError, NotImplementedError, ValueError)
+# RuntimeError: a flipped bit made a member look encrypted, or compressed in an unknown way.
+_DAMAGE = (BadZipFile, KeyError, EOFError, zlib.error, msgspec.MsgspecError, RuntimeError, ValueError)
 _BOUND = r"\A(DEFAULT|FOR VALUES FROM \([\w' :.+-]+\) TO \([\w' :.+-]+\))\Z"
 
 _LEAVES = """
@@ -47,28 +48,6 @@ _SEQUENCES = """
     FROM pg_class c
     LEFT JOIN pg_depend d ON d.classid = 'pg_class'::regclass AND d.objid = c.oid AND d.deptype IN ('a', 'i')
     WHERE c.relkind = 'S' AND coalesce(d.refobjid, c.oid) IN (SELECT to_regclass(unnest(%s::text[])))
-"""
-# What DROP would take along without a word. It refuses by itself for views, foreign keys and the like.
-_ATTACHED = """
-    SELECT DISTINCT pg_describe_object(d.classid, d.objid, 0)
-    FROM pg_depend d
-    LEFT JOIN pg_class i ON d.classid = 'pg_class'::regclass AND i.oid = d.objid AND i.relkind IN ('i', 'I')
-    WHERE d.refclassid = 'pg_class'::regclass AND d.deptype = 'a'
-      AND d.refobjid IN (SELECT to_regclass(unnest(%s::text[])))
-      AND (i.relname <> ALL(%s::text[])
-           OR d.classid::regclass::text IN ('pg_trigger', 'pg_policy', 'pg_rewrite', 'pg_publication_rel'))
-    ORDER BY 1
-"""
-_GRANTS = """
-    SELECT format('GRANT %%s %%s ON %%s TO %%s %%s', a.privilege_type, o.columns, c.oid::regclass,
-                  CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END,
-                  CASE WHEN a.is_grantable THEN 'WITH GRANT OPTION' END)
-    FROM pg_class c,
-         LATERAL (SELECT c.relacl, '' UNION ALL
-                  SELECT attacl, format('(%%I)', attname) FROM pg_attribute
-                  WHERE attrelid = c.oid AND NOT attisdropped) o (acl, columns),
-         aclexplode(o.acl) a
-    WHERE c.oid IN (SELECT to_regclass(unnest(%s::text[]))) AND a.grantee <> c.relowner
 """
 
 
@@ -127,12 +106,6 @@ def restore(config: Config, home: Home, file: Path) -> str:
     return f"Restored the database from {file}"
 
 
-def our_objects() -> list[tuple[str, str]]:
-    """The kind and name of all that the migrations create. A site's own tables beside them are left alone."""
-    created = r"^CREATE (?:UNLOGGED )?(TABLE|SEQUENCE|VIEW|TYPE|FUNCTION) (\w+)"
-    return [found for file in migrations().values() for found in re.findall(created, file.read_text(), re.M)]
-
-
 def _must_be_replaceable(file: Path) -> None:
     if not os.path.lexists(file):
         return
@@ -163,7 +136,7 @@ async def _connected(config: Config, home: Home) -> AsyncIterator[Connection]:
 
 
 async def _sequences(conn: Connection) -> dict[str, int]:
-    rows = await (await conn.execute(_SEQUENCES, [[name for _, name in our_objects()]])).fetchall()
+    rows = await (await conn.execute(_SEQUENCES, [our_names()])).fetchall()
     return {name: value for name, value in rows if value is not None}
 
 
@@ -176,7 +149,7 @@ async def _save(config: Config, home: Home, archive: ZipFile) -> None:
         refuse_newer(numbers, "the database")
         tables = [
             _Table(*row)
-            for _, name in our_objects()
+            for name in our_names()
             for row in await (await conn.execute(_LEAVES, [name])).fetchall()
         ]
         # Expiry must not drop a partition before its turn comes.
@@ -206,8 +179,8 @@ async def _load(config: Config, home: Home, archive: ZipFile, manifest: _Manifes
         last_jobs, grants = [], []
         if present:
             last_jobs = await (await conn.execute("SELECT last_job, id FROM cluster")).fetchall()
-            grants = await (await conn.execute(_GRANTS, [[name for _, name in our_objects()]])).fetchall()
-            await _drop_ours(conn)
+            grants = await grants_on_ours(conn)
+            await drop_ours(conn)
         await migrate(conn, only=manifest.migrations)
         try:
             await _fill(conn, archive, manifest.tables)
@@ -216,31 +189,11 @@ async def _load(config: Config, home: Home, archive: ZipFile, manifest: _Manifes
         for name, value in manifest.sequences.items():
             await conn.execute("SELECT setval(%s, %s)", [name, value])
         await migrate(conn)
-        for (grant,) in grants:
+        for grant in grants:
             await conn.execute(grant)
         # Ids given out since the backup name output files and jobs on nodes, so they are not used again.
         await conn.cursor().executemany(
             "UPDATE cluster SET last_job = greatest(last_job, %s) WHERE id = %s", last_jobs
-        )
-
-
-async def _drop_ours(conn: Connection) -> None:
-    """Refuses if anything of the site's own would go too."""
-    objects = [*our_objects(), ("TABLE", "migrations")]
-    sources = "\n".join(file.read_text() for file in migrations().values())
-    indexes = re.findall(r"^CREATE (?:UNIQUE )?INDEX (\w+)", sources, re.M)
-    attached = await conn.execute(_ATTACHED, [[name for _, name in objects], indexes])
-    theirs = [description for (description,) in await attached.fetchall()]
-    try:
-        for kind in ("VIEW", "TABLE", "SEQUENCE", "FUNCTION", "TYPE"):
-            if names := [name for its_kind, name in objects if its_kind == kind]:
-                await conn.execute(f"DROP {kind} IF EXISTS {', '.join(names)}")
-    except psycopg.errors.DependentObjectsStillExist as error:
-        theirs += (error.diag.message_detail or str(error)).splitlines()
-    if theirs:
-        raise CorralError(
-            f"a restore would drop what is not corral's: {'; '.join(theirs)}\n"
-            "Nothing was changed. Save their definitions and drop them, restore, then create them again."
         )
 
 

@@ -10,7 +10,8 @@ import pytest
 from backend.config import schema
 from backend.config.home import Home
 from backend.model.errors import CorralError
-from backend.store.backup import backup, our_objects, restore
+from backend.store.backup import backup, restore
+from backend.store.catalogue import our_objects
 from backend.store.embedded import Embedded
 from backend.store.migrate import WRITER_LOCK, migrations
 
@@ -152,11 +153,12 @@ def edited(file, edit):
 def test_a_bad_file_loses_nothing(conn, site, file):
     conn.execute("INSERT INTO marks VALUES ('later', '1')")
     before, whole = contents(conn), file.read_bytes()
-    middle = len(whole) // 2
+    middle, flags = len(whole) // 2, whole.index(b"PK\1\2") + 8  # the first says "encrypted"
     bad = {
         b"": "not a corral backup",
         whole[:middle]: "damaged",
         whole[:middle] + b"oops" + whole[middle + 4 :]: "damaged",
+        whole[:flags] + b"\1" + whole[flags + 1 :]: "damaged",
         edited(file, lambda members, _: members.pop("tables/outbox")): "damaged",
         edited(file, lambda members, _: members.update({"tables/outbox": "x\ty\n"})): "nothing was changed",
         edited(file, lambda _, manifest: manifest["migrations"].append(900)): "from a newer corral",
