@@ -115,15 +115,15 @@ class JobOutput:
             raise CorralError(f"job {job.id} is {job.user}'s: only they or an admin may read its output")
         if job.ask.interactive or job.ask.type == "noop":
             raise CorralError(f"job {job.id} has no output file: it is {job.ask.type or 'interactive'}")
-        while job.state is JobState.LAUNCHING or (wait and job.state in QUEUED):
-            await asyncio.sleep(_POLL_SECONDS[0])
-            job = self._ledger.job(job.key) or await self._ledger.find_job(job.id)
+        passing = {JobState.LAUNCHING, *(QUEUED if wait else ())}
+        if job.state in passing:
+            job = await self._ledger.wait_for(job.key, lambda job: job.state not in passing)
         if job.state in QUEUED:
             raise CorralError(
                 f"job {job.id} has not started yet: `corral logs -f {job.id}` waits for its output"
             )
         if not job.shares:
-            raise CorralError(f"job {job.id} never started, so it has no output: {printable(job.reason)}")
+            raise _missing(job)
         return job
 
     async def _ask(self, job: Job, action: str, **args: Any) -> _Answer:
@@ -150,6 +150,6 @@ def _path(job: Job) -> str:
 
 
 def _missing(job: Job) -> CorralError:
-    if job.started is None:
+    if job.started is None or not job.shares:
         return CorralError(f"job {job.id} never started, so it has no output: {printable(job.reason)}")
     return CorralError(f"job {job.id}'s output, {printable(job.output or '')}, is not on {job.nodes[0]}")
