@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from backend.api.request import Request
 
+LineKind = Literal["plan", "step", "output", "check", "healed", "failed"]
+
 
 class CheckResult(Struct, frozen=True, kw_only=True):
     name: str
@@ -25,7 +27,7 @@ class HealLine(Struct, kw_only=True):
 
     node: str
     time: float
-    kind: Literal["plan", "step", "output", "check", "healed", "failed"]
+    kind: LineKind
     text: str
 
 

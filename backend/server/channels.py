@@ -68,12 +68,12 @@ def channels(config: Notify, recipient: str, uid: int | None) -> dict[str, Send]
     if recipient != ADMINS:
         address = parse_address(recipient)
         by_kind: dict[str, Send] = {
-            "mail": partial(_mail, config, [address.target]),
+            "mail": partial(_mail, config, address.target),
             "webhook": partial(_post, address.target),
             "command": partial(_run_for_owner, address.target, uid),
         }
         return {address.kind: by_kind[address.kind]}
-    found: dict[str, Send] = {f"mail to {to}": partial(_mail, config, [to]) for to in config.mail}
+    found: dict[str, Send] = {f"mail to {to}": partial(_mail, config, to) for to in config.mail}
     if config.webhook:
         found["webhook"] = partial(_post, config.webhook)
     if config.command:
@@ -81,7 +81,7 @@ def channels(config: Notify, recipient: str, uid: int | None) -> dict[str, Send]
     return found
 
 
-def _mail(config: Notify, to: list[str], message: Message) -> None:
+def _mail(config: Notify, to: str, message: Message) -> None:
     import smtplib
     import ssl
     from email.message import EmailMessage
@@ -90,7 +90,7 @@ def _mail(config: Notify, to: list[str], message: Message) -> None:
     host = socket.gethostname()
     mail = EmailMessage()
     mail["From"] = config.sender or f"corral@{host}"
-    mail["To"] = ", ".join(to)
+    mail["To"] = to
     mail["Subject"] = message.subject.replace("=?", "= ?")  # which would start an encoded word
     mail["Date"] = formatdate(message.time, localtime=True)
     mail["Message-ID"] = make_msgid(domain=host)
@@ -103,7 +103,8 @@ def _mail(config: Notify, to: list[str], message: Message) -> None:
         if config.smtp_security == "starttls":
             server.starttls(context=ssl.create_default_context())
         if config.smtp_user and config.smtp_password_file:
-            server.login(config.smtp_user, Path(config.smtp_password_file).expanduser().read_text().strip())
+            password = Path(os.path.expanduser(config.smtp_password_file)).read_text().strip()
+            server.login(config.smtp_user, password)
         server.send_message(mail)
 
 

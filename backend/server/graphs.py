@@ -58,18 +58,18 @@ class Graph:
         self._request, self._source, self._database, self._config = request, source, database, config
         self._step = step_for(request.span, request.points)
         self._count = math.ceil(request.span / self._step)
+        self._all_pushed = CHANNELS.keys() >= set(request.metrics)  # only CPU and memory are
         self._stored = _Stored()
         self._chosen: list[str] = []
 
     @property
     def load_every(self) -> float:
-        """Only CPU and memory are pushed."""
-        return 20 if CHANNELS.keys() >= set(self._request.metrics) or self._step >= 60 else 5
+        return 20 if self._all_pushed or self._step >= 60 else 5
 
     @property
     def is_all_live(self) -> bool:
         start = max(self._window()[0], self._source.lifetime()[0])
-        return CHANNELS.keys() >= set(self._request.metrics) and start >= time.time() - LIVE_SECONDS
+        return self._all_pushed and start >= time.time() - LIVE_SECONDS
 
     async def load(self) -> None:
         start, end = self._window()
@@ -155,7 +155,7 @@ class Graph:
 
     async def _recent(self, nodes: list[str]) -> dict[str, list[Minute]]:
         """One node tells which metrics there are; a graph of one that is not pushed needs them all."""
-        needs_all = not CHANNELS.keys() >= set(self._request.metrics) and len(nodes) <= MOST_LINES
+        needs_all = not self._all_pushed and len(nodes) <= MOST_LINES
         answering = [node for node in nodes if (feed := self._source.feed(node)) and not feed.stale]
         return await self._source.recent(answering if needs_all else answering[:1])
 
@@ -182,8 +182,7 @@ class Graph:
                 stored.peaks[line][at] = max(sum(values), stored.peaks[line].get(at, GAP))
 
     async def _load_seconds(self, reader: HistoryReader, stored: _Stored, nodes: list[str], end: int) -> None:
-        kept_from = int(time.time() - self._config.full_resolution)
-        start = max(stored.origin, kept_from - kept_from % 60)
+        start = max(stored.origin, self._config.seconds_kept_from(time.time()))
         if start >= end or len(nodes) * (end - start) > _MOST_SECONDS:
             return
         found = await self._source.seconds(reader, nodes, start, end)

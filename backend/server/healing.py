@@ -10,7 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from backend.api.health import HealLine, HealNodes, HealRun, NodeHealth, ShowHealth
+from backend.api.health import HealLine, HealNodes, HealRun, LineKind, NodeHealth, ShowHealth
 from backend.clusters.base import Cluster
 from backend.clusters.targets import known_nodes
 from backend.config.schema import Settings
@@ -19,7 +19,7 @@ from backend.model.callers import SYSTEM
 from backend.model.errors import CorralError
 from backend.model.nodes import Source
 from backend.server.health import Checker
-from backend.server.playbook import Kind, Playbook, Workshop
+from backend.server.playbook import Playbook, Workshop
 from backend.server.routes import Call, Routes
 from backend.store.change import Change
 from backend.store.heal_runs import HealRuns
@@ -56,6 +56,7 @@ class Healer:
         self._output_lines: Counter[str] = Counter()
         self._unsaved: dict[int, HealRun] = {}
         self._born = time.time()
+        checker.held = self.active
         checker.on_result = lambda node: self._revisions.update([node])
 
     def routes(self) -> Routes:
@@ -87,7 +88,6 @@ class Healer:
         """`count` is committed with the start, before any step."""
         run = HealRun(id=0, node=node, actor=actor, started=time.time(), ended=None, healed=None, lines=[])
         self.active[node] = run
-        self._checker.held.add(node)
         playbook = Playbook(self._workshop, node, partial(self._say, run), objection)
         self._background.spawn(self._heal(run, playbook, count))
         return run
@@ -139,7 +139,6 @@ class Healer:
         await self._save(ended)  # before anyone hears of the end, so that they find it stored
         run.lines, run.ended, run.healed = ended.lines, ended.ended, ended.healed
         del self.active[node]
-        self._checker.held.discard(node)
         self._revisions[node] += 1
 
     def _what_remains(self, playbook: Playbook) -> str:
@@ -151,7 +150,7 @@ class Healer:
             return f"; it stays drained, as {node.drain.actor} set it: `corral node undrain {node.name}`"
         return ""
 
-    def _say(self, run: HealRun, kind: Kind, text: str) -> None:
+    def _say(self, run: HealRun, kind: LineKind, text: str) -> None:
         node = run.node
         said = self._output_lines[node] = self._output_lines[node] + 1 if kind == "output" else 0
         if said > OUTPUT_LINES + 1:

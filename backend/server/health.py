@@ -4,7 +4,7 @@ import asyncio
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Container
 from contextlib import suppress
 from functools import partial
 
@@ -39,7 +39,7 @@ class Checker:
     def __init__(self, settings: Settings, ledger: Ledger, fleet: Fleet, cluster: Cluster) -> None:
         self.latest: dict[str, NodeChecks] = {}
         self.boot_ids: dict[str, str] = {}
-        self.held: set[str] = set()  # being healed: a pass does not return them to service
+        self.held: Container[str] = ()  # being healed: a pass does not return them to service
         self.on_result: Callable[[str], None] = lambda node: None
         self._settings = settings
         self._ledger = ledger

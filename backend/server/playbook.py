@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
 
-from backend.api.health import NodeChecks
+from backend.api.health import LineKind, NodeChecks
 from backend.clusters.base import Cluster
 from backend.config.health import SUSPECTED, UNREACHABLE, Step
 from backend.config.schema import Settings
@@ -27,8 +26,6 @@ BOOT_ROUNDS = 12
 MAX_LINE = 1000
 NO_STEPS = "no healing step is configured for it: add [[healing.steps]] to the configuration"
 
-Kind = Literal["plan", "step", "output", "check", "healed", "failed"]
-
 
 @dataclass(frozen=True)
 class Workshop:
@@ -47,7 +44,7 @@ class Playbook:
         self,
         workshop: Workshop,
         node: str,
-        say: Callable[[Kind, str], None],
+        say: Callable[[LineKind, str], None],
         objection: Callable[[], str | None] = lambda: None,
     ) -> None:
         self.steps_run: list[str] = []

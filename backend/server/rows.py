@@ -4,20 +4,18 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from backend.api.jobs import JobRow
 from backend.api.nodes import NodeRow
 from backend.clusters.base import Cluster
+from backend.fleet.fleet import Fleet
 from backend.model.jobs import ENDED, ON_NODES, Job, JobState
 from backend.model.nodes import Node
+from backend.server.healing import Healer
+from backend.server.telemetry import Telemetry
 from backend.store.change import Change
 from backend.store.ledger import Ledger
-
-if TYPE_CHECKING:
-    from backend.fleet.fleet import Fleet
-    from backend.server.healing import Healer
-    from backend.server.telemetry import Telemetry
 
 Column = Callable[[Job], Any]
 
@@ -34,7 +32,7 @@ _AS_RECORDED = (
 
 class Rows:
     def __init__(
-        self, ledger: Ledger, telemetry: "Telemetry", fleet: "Fleet", cluster: Cluster, healer: "Healer"
+        self, ledger: Ledger, telemetry: Telemetry, fleet: Fleet, cluster: Cluster, healer: Healer
     ) -> None:
         self._ledger = ledger
         self._telemetry = telemetry

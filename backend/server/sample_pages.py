@@ -80,8 +80,7 @@ class SamplePages:
         return iter(sorted({_order(sample): sample for sample in samples}.values(), key=_order))
 
     async def _finest(self, start: int, end: int, since: int) -> Iterator[Sample]:
-        kept_from = int(time.time() - self._config.full_resolution)
-        origin = min(end, max(start, kept_from - kept_from % 60))
+        origin = min(end, max(start, self._config.seconds_kept_from(time.time())))
         async with self._database.connection() as conn:
             reader = HistoryReader(conn, self._source.key)
             rows = await reader.means(self._nodes, start, end, METRICS[:2])
