@@ -38,6 +38,12 @@ def expand(text: str) -> list[str]:
     return list(_expand(text))
 
 
+@lru_cache(maxsize=4096)
+def members(text: str) -> frozenset[str]:
+    """For a node set that is consulted again and again."""
+    return frozenset(expand(text))
+
+
 @lru_cache(maxsize=64)
 def _expand(text: str) -> tuple[str, ...]:
     shown = repr(text[:60])

@@ -11,7 +11,7 @@ from shlex import join
 from msgspec.structs import replace
 
 from backend.api.jobs import Submit
-from backend.clusters.native.occupancy import Occupancy, node_order
+from backend.clusters.native.occupancy import Occupancy
 from backend.clusters.targets import known_nodes, listed_jobs, named_queue
 from backend.config.schema import Config, Settings
 from backend.model.addresses import check_address
@@ -19,7 +19,7 @@ from backend.model.callers import Caller
 from backend.model.errors import CorralError, UsageError
 from backend.model.jobs import Ask, Control, Job, JobState, Launch, Share
 from backend.model.nodes import Hardware, Node
-from backend.model.nodesets import expand, fold
+from backend.model.nodesets import fold, members, natural_key
 from backend.model.placement import pick_devices
 from backend.model.units import MAX_DURATION, MAX_SIZE, count_of, format_duration, format_size
 from backend.store.change import Change
@@ -48,18 +48,16 @@ def waiting_reason(ask: Ask) -> str:
     return "reserved: waits for its start time" if ask.at else f"waits for {needs(ask)}"
 
 
-@lru_cache(maxsize=4096)
-def members(nodeset: str) -> dict[str, None]:
-    """An ordered set."""
-    return dict.fromkeys(expand(nodeset))
-
-
-def allowed_nodes(config: Config, queue: str, ask: Ask) -> dict[str, None] | None:
+def allowed_nodes(config: Config, queue: str, ask: Ask) -> frozenset[str] | None:
     """None: any."""
-    of_queue = next((each.nodes for each in config.queues if each.name == queue), None)
-    if of_queue and ask.on:
-        return {name: None for name in members(ask.on) if name in members(of_queue)}
-    return members(chosen) if (chosen := ask.on or of_queue) else None
+    return _in_both(next((each.nodes for each in config.queues if each.name == queue), None), ask.on)
+
+
+@lru_cache(maxsize=4096)
+def _in_both(first: str | None, second: str | None) -> frozenset[str] | None:
+    if first and second:
+        return members(first) & members(second)
+    return members(only) if (only := first or second) else None
 
 
 def runs_as(hardware: Hardware, uid: int, ask: Ask) -> bool:
@@ -170,18 +168,24 @@ class Admission:
         )
 
     def _candidates(self, queue: str, ask: Ask) -> Iterator[Node]:
-        allowed = allowed_nodes(self._settings.config, queue, ask)
-        return filter(None, map(self._ledger.node, self._ledger.nodes if allowed is None else allowed))
+        names = self._occupancy.able_nodes(ask, allowed_nodes(self._settings.config, queue, ask))
+        return filter(None, map(self._ledger.node, names))
 
     def _must_fit(self, caller: Caller, queue: str, ask: Ask) -> None:
         """A node that has never answered gets the benefit of the doubt."""
+
+        def why_not(node: Node) -> str | None:
+            return node.hardware and obstacle(node.hardware, caller.uid, ask)
+
         able = 0
-        unable: dict[str, list[str]] = {}
         for node in self._candidates(queue, ask):
-            if why := node.hardware and obstacle(node.hardware, caller.uid, ask):
-                unable.setdefault(why, []).append(node.name)
-            elif (able := able + 1) == ask.nodes:
+            if not why_not(node) and (able := able + 1) == ask.nodes:
                 return
+        allowed = allowed_nodes(self._settings.config, queue, ask)
+        unable: dict[str, list[str]] = {}
+        for name in sorted(self._ledger.nodes if allowed is None else allowed, key=natural_key):
+            if (known := self._ledger.node(name)) and (why := why_not(known)):
+                unable.setdefault(why, []).append(name)
         causes = [
             f"{fold(names)} {'has' if len(names) == 1 else 'have'} {why}" for why, names in unable.items()
         ] or [f"{count_of(able, 'node')} can be used" + ("" if able else f" from queue {queue}")]
@@ -218,7 +222,7 @@ class Admission:
         blockers: dict[str, None] = {}
 
         def shares() -> Iterator[Share]:
-            for node in sorted(self._candidates(queue, ask), key=lambda node: node_order(node.name)):
+            for node in self._candidates(queue, ask):
                 if node.in_service and node.hardware and runs_as(node.hardware, caller.uid, ask):
                     others = self._occupancy.in_the_way(node.name, at, ask.time, now)
                     room = self._occupancy.room_beside(node, node.hardware, others)

@@ -3,23 +3,17 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
-from functools import lru_cache
+from collections.abc import Collection, Iterable, Iterator
 
-from sortedcontainers import SortedSet
-
+from backend.clusters.native.node_index import NodeIndex, Size
 from backend.config.schema import Settings
 from backend.model.jobs import ON_NODES, Ask, Job, JobState, Share
 from backend.model.nodes import Hardware, Node
-from backend.model.nodesets import natural_key
 from backend.model.placement import pick_cpus, pick_devices, pick_mems
 from backend.store.change import Change
 from backend.store.ledger import Ledger
 
-SIZES_REMEMBERED = 64
-
 Holding = tuple[Job, Share]
-node_order = lru_cache(maxsize=None)(natural_key)
 
 
 class Room:
@@ -47,6 +41,10 @@ class Room:
         for bank, size in sizes.items():
             if size:
                 self._banks[bank] -= mem * size // sum(sizes.values())
+
+    @property
+    def size(self) -> Size:
+        return len(self.cpus), max(0, self.memory), len(self._devices)
 
     def holds(self, ask: Ask) -> bool:
         return (
@@ -92,18 +90,38 @@ class Occupancy:
         self._holdings: dict[str, dict[int, Holding]] = {}
         self._rooms: dict[str, Room] = {}
         self._reserved: dict[str, set[int]] = {}
-        # For each size of job lately asked about: the nodes that hold it, and those changed since.
-        self._open: dict[Ask, tuple[SortedSet[str], set[str]]] = {}
+        self._claims: set[str] = set()
         ledger.listen(self._follow)
         self.rebuild()
 
     def rebuild(self) -> None:
-        for table in (self._holdings, self._rooms, self._reserved, self._open):
+        for table in (self._holdings, self._rooms, self._reserved):
             table.clear()
+        self._index_nodes()
         for job in self._ledger.jobs.values():
             self.add(job)
 
+    def _index_nodes(self) -> None:
+        self._by_room = NodeIndex(self._ledger.nodes, self._open_size)
+        self._by_hardware = NodeIndex(self._ledger.nodes, self._whole_size)
+
+    def _open_size(self, name: str) -> Size | None:
+        node = None if name in self._claims else self._ledger.node(name)
+        if node and node.hardware and node.in_service:
+            room = self._present(node, node.hardware)
+            return room.size if room.cpus else None
+        return None
+
+    def _whole_size(self, name: str) -> Size | None:
+        if (node := self._ledger.node(name)) is None:
+            return None
+        if node.hardware is None:
+            return math.inf, math.inf, math.inf
+        return len(node.hardware.cpus), node.hardware.memory, len(node.hardware.devices)
+
     def _follow(self, change: Change) -> None:
+        if not all(change.nodes_before.values()):
+            self._index_nodes()
         for key, job in change.jobs.items():
             if before := change.jobs_before[key]:
                 self._remove(before)
@@ -111,11 +129,11 @@ class Occupancy:
                 self.add(job)
         for name in change.nodes:
             self._touch(name)
+            self._by_hardware.touch(name)
 
     def _touch(self, name: str) -> None:
         self._rooms.pop(name, None)
-        for _, changed in self._open.values():
-            changed.add(name)
+        self._by_room.touch(name)
 
     def add(self, job: Job) -> None:
         """Also for a job whose placement is about to be committed; `rebuild` undoes that."""
@@ -138,22 +156,26 @@ class Occupancy:
     def holdings(self, name: str) -> Collection[Holding]:
         return self._holdings.get(name, {}).values()
 
-    def open_nodes(self, ask: Ask) -> Collection[str]:
-        """Nodes in service with room for one share of the ask, reservations aside, in order."""
-        size = Ask(cpus=ask.cpus, mem=ask.mem, devices=ask.devices)
-        known = self._open.pop(size, None)
-        names, changed = known or (SortedSet(key=node_order), set(self._ledger.nodes))
-        self._open[size] = names, changed
-        if len(self._open) > SIZES_REMEMBERED:
-            del self._open[next(iter(self._open))]
-        for name in changed:
-            node = self._ledger.node(name)
-            if node and node.in_service and node.hardware and self._present(node, node.hardware).holds(size):
-                names.add(name)
-            else:
-                names.discard(name)
-        changed.clear()
-        return names
+    def able_nodes(self, ask: Ask, among: frozenset[str] | None) -> Iterator[str]:
+        """In order, those that might hold one share of the ask if they were empty, or have never answered."""
+        return self._by_hardware.find(ask, among)
+
+    def open_nodes(self, ask: Ask, among: frozenset[str] | None) -> Iterator[str]:
+        """In order, those in service and unclaimed that might hold one share of it now."""
+        return self._by_room.find(ask, among)
+
+    def claim(self, names: Iterable[str]) -> None:
+        """Keeps nodes for a waiting job, so that smaller ones cannot starve it."""
+        for name in names:
+            self._claims.add(name)
+            self._by_room.touch(name)
+
+    def is_claimed(self, name: str) -> bool:
+        return name in self._claims
+
+    def drop_claims(self) -> None:
+        while self._claims:
+            self._by_room.touch(self._claims.pop())
 
     def room_beside(self, node: Node, hardware: Hardware, holdings: Iterable[Holding]) -> Room:
         return Room(node, hardware, holdings, self._settings.config.cluster.jobs_per_cpu)

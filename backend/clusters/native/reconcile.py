@@ -5,7 +5,6 @@ from typing import Any
 from msgspec import Struct, ValidationError, convert
 
 from backend.agent.protocol import DeviceSettings, JobSettings
-from backend.clusters.native.admission import members
 from backend.clusters.native.clocks import Clocks
 from backend.clusters.native.consequences import begin_ending
 from backend.clusters.native.context import Context, places_of
@@ -14,6 +13,7 @@ from backend.clusters.native.suspension import Suspension
 from backend.model.errors import CorralError
 from backend.model.jobs import ENDED, FROZEN, ON_NODES, QUEUED, STARTED, Job, JobState
 from backend.model.nodes import Hardware, NodeState, Source
+from backend.model.nodesets import members
 from backend.store.change import Change
 from backend.store.database import DatabaseAway
 

@@ -5,7 +5,7 @@ import heapq
 import logging
 import math
 import time
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, islice
@@ -15,7 +15,7 @@ from sortedcontainers import SortedList
 from backend.clusters.native.admission import allowed_nodes, needs, obstacle, runs_as, waiting_reason
 from backend.clusters.native.consequences import raise_event
 from backend.clusters.native.links import Links
-from backend.clusters.native.occupancy import Holding, Occupancy, Room, node_order
+from backend.clusters.native.occupancy import Holding, Occupancy, Room
 from backend.clusters.targets import listed_jobs
 from backend.config.schema import Settings
 from backend.model.jobs import ON_NODES, Job, JobState, Share
@@ -28,7 +28,7 @@ from backend.store.ledger import Ledger
 log = logging.getLogger(__name__)
 
 STARTS_A_ROUND = 200
-LOOKS_A_ROUND = 100_000  # at nodes and shapes; bounds a round's time whatever is queued
+LOOKS_A_ROUND = 50_000  # at nodes in vain, and as many to explain; bounds a round's time whatever is queued
 REST_A_LOOK = 20e-6
 LONGEST_PAUSE = 30.0  # the clock may be set, and a reservation on hold lapses without an event
 EXPLAINED = 20  # jobs of a shape that get a fresh reason, and waiting shapes that keep nodes for themselves
@@ -102,20 +102,24 @@ class _Round:
         self._links = scheduler.links
         self._shapes = shapes
         self._change: Change
-        self._claims: set[str] = set()  # nodes kept for an earlier job, so that small ones cannot starve it
         self._claimants = 0
-        self._hopeless: dict[
-            Hashable, str
-        ] = {}  # what waits for nodes that are out, whatever its other wishes
-        self.looks = 0
+        self._hopeless: dict[Hashable, str] = {}  # the reasons of sizes that wait for nodes which are out
+        self._most_nodes = math.inf  # of a job that is still tried
+        self._looks_in_vain = 0
+        self._looks_to_explain = 0
         self.started = 0
         self.next_reservation = math.inf
 
+    @property
+    def looks(self) -> int:
+        return self._looks_in_vain + self._looks_to_explain + len(self._shapes)
+
     def decide(self, change: Change) -> None:
         self._change = change
+        self._occupancy.drop_claims()
         turns = [turn for keys in self._shapes if (turn := self._turn(iter(keys)))]
         heapq.heapify(turns)
-        while turns and self.started < STARTS_A_ROUND and self.looks < LOOKS_A_ROUND:
+        while turns and self.started < STARTS_A_ROUND and self._most_nodes:
             _, job, rest = heapq.heappop(turns)
             if (reason := self._try(job)) is None:
                 if turn := self._turn(rest):
@@ -124,7 +128,6 @@ class _Round:
             for waiting in (job, *islice(self._still_waiting(rest), EXPLAINED)):
                 if reason and waiting.reason != reason:
                     change.put_job(waiting, reason=reason)
-        self.looks += len(self._shapes)
 
     def _still_waiting(self, keys: Iterator[int]) -> Iterator[Job]:
         return (job for key in keys if (job := self._change.job(key)) and job.state is JobState.WAITING)
@@ -146,17 +149,21 @@ class _Round:
         size = (job.queue, job.uid, ask.temp_user, ask.on, ask.nodes, ask.cpus, ask.mem, ask.devices)
         if size in self._hopeless:
             return self._hopeless[size]
+        if ask.nodes > self._most_nodes:
+            return ""
         allowed = allowed_nodes(self._config, job.queue, ask)
-        everywhere = self._ledger.nodes if allowed is None else allowed
-        names: Collection[str] = self._occupancy.open_nodes(ask) if allowed is None else allowed
-        explains = self._claimants < EXPLAINED
-        rooms = self._rooms(job, names, borrowing=False) if explains or len(names) >= ask.nodes else []
+        able = self._occupancy.able_nodes
+        # A borrower must run now, so it heeds no claim.
+        names = able(ask, allowed) if ask.borrow else self._occupancy.open_nodes(ask, allowed)
+        rooms = self._rooms(job, names, borrowing=False)
         if ask.borrow and len(rooms) < ask.nodes:
-            rooms = self._rooms(job, sorted(everywhere, key=node_order), borrowing=True)
-        if len(rooms) < ask.nodes:
-            return self._wait(job, size, chain((room.name for room in rooms), everywhere)) if explains else ""
-        self._start(job, tuple(room.share(ask) for room in rooms))
-        return None
+            rooms = self._rooms(job, able(ask, allowed), borrowing=True)
+        if len(rooms) == ask.nodes:
+            self._start(job, tuple(room.share(ask) for room in rooms))
+            return None
+        if self._claimants >= EXPLAINED or self._looks_to_explain >= LOOKS_A_ROUND:
+            return ""
+        return self._wait(job, size, chain((room.name for room in rooms), able(ask, allowed)))
 
     def _usable(self, name: str) -> tuple[Node, Hardware] | None:
         node = self._change.node(name)
@@ -166,9 +173,10 @@ class _Round:
 
     def _rooms(self, job: Job, names: Iterable[str], *, borrowing: bool) -> list[Room]:
         rooms: list[Room] = []
+        looks = 0
         for name in names:
-            self.looks += 1
-            usable = None if name in self._claims and not job.ask.borrow else self._usable(name)
+            looks += 1
+            usable = self._usable(name)
             if usable and runs_as(usable[1], job.uid, job.ask):
                 if borrowing:
                     others = self._occupancy.in_the_way(
@@ -180,7 +188,11 @@ class _Round:
                 if room.holds(job.ask):
                     rooms.append(room)
                     if len(rooms) == job.ask.nodes:
+                        looks -= len(rooms)
                         break
+        self._looks_in_vain += looks
+        if looks and self._looks_in_vain >= LOOKS_A_ROUND:  # smaller jobs still get their turn
+            self._most_nodes = job.ask.nodes // 2
         return rooms
 
     def _lends(self, job: Job) -> bool:
@@ -199,7 +211,7 @@ class _Round:
         out: set[str] = set()
         reservations: dict[str, None] = {}
         for name in names:
-            self.looks += 1
+            self._looks_to_explain += 1
             node = self._change.node(name)
             if node is None or (node.hardware and obstacle(node.hardware, job.uid, ask)):
                 continue
@@ -210,11 +222,11 @@ class _Round:
             elif reserved and not self._occupancy.room_beside(*usable, reserved).holds(ask):
                 reservations.update((other.id, None) for other, _ in reserved)
             else:
-                (claimed if name in self._claims else wanted).add(name)
+                (claimed if self._occupancy.is_claimed(name) else wanted).add(name)
             if len(wanted) == ask.nodes:
                 break
         if len(wanted) + len(claimed) >= ask.nodes:
-            self._claims |= wanted
+            self._occupancy.claim(wanted)
             self._claimants += 1
             return waiting_reason(ask) + (", behind earlier jobs" if claimed else "")
         if reservations:

@@ -1,0 +1,88 @@
+"""Finds the nodes that are large enough for a job, in order, without visiting the others."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+
+from backend.model.jobs import Ask
+from backend.model.nodesets import natural_key
+
+FAN_OUT = 8
+
+Size = tuple[float, float, float]  # CPUs, memory and how many devices
+
+
+def _size_of(ask: Ask) -> Size:
+    return ask.cpus, ask.mem or 0, sum(int(wish.partition(":")[2] or 1) for wish in ask.devices)
+
+
+def _any_holds(sizes: Iterable[Size], wanted: Size) -> bool:
+    cpus, mem, devices = wanted
+    return any(size[0] >= cpus and size[1] >= mem and size[2] >= devices for size in sizes)
+
+
+def _largest(sizes: set[Size]) -> list[Size]:
+    """Those that no other one holds."""
+    kept: list[Size] = []
+    for size in sorted(sizes, reverse=True):
+        if not _any_holds(reversed(kept), size):
+            kept.append(size)
+    return kept
+
+
+class NodeIndex:
+    """A tree over the nodes. A branch is a range of them, and remembers the largest sizes in it.
+
+    `measure` gives a node's size, or None to leave it out; `touch` the node when that may have changed.
+    Devices are only counted, so the caller checks their kinds.
+    """
+
+    def __init__(self, names: Iterable[str], measure: Callable[[str], Size | None]) -> None:
+        self._names = sorted(names, key=lambda name: (natural_key(name), name))
+        places = self._places = {name: place for place, name in enumerate(self._names)}
+        self._measure = measure
+        self._widths = [1]  # of a branch, by level
+        while self._widths[-1] < len(places):
+            self._widths.append(self._widths[-1] * FAN_OUT)
+        self._known: list[dict[int, list[Size]]] = [{} for _ in self._widths]  # by level and first place
+        self._places_of = lru_cache(maxsize=256)(
+            lambda names: sorted(places[name] for name in names if name in places)
+        )
+
+    def touch(self, name: str) -> None:
+        if (place := self._places.get(name)) is not None:
+            for width, known in zip(self._widths, self._known, strict=True):
+                known.pop(place - place % width, None)
+
+    def find(self, ask: Ask, among: frozenset[str] | None) -> Iterator[str]:
+        """With no `among`, of all nodes."""
+        wanted = _size_of(ask)
+        allowed = None if among is None else self._places_of(among)
+        branches = [(len(self._widths) - 1, 0)] if self._names else []
+        while branches:
+            level, first = branches.pop()
+            end = first + self._widths[level]
+            if allowed is not None and bisect_left(allowed, first) == bisect_left(allowed, end):
+                continue
+            if not _any_holds(self._sizes(level, first), wanted):
+                continue
+            if level:
+                branches += ((level - 1, start) for start in reversed(self._children(level, first)))
+            else:
+                yield self._names[first]
+
+    def _children(self, level: int, first: int) -> range:
+        return range(first, min(first + self._widths[level], len(self._names)), self._widths[level - 1])
+
+    def _sizes(self, level: int, first: int) -> list[Size]:
+        known = self._known[level]
+        if first not in known:
+            if level:
+                children = self._children(level, first)
+                known[first] = _largest(
+                    {size for start in children for size in self._sizes(level - 1, start)}
+                )
+            else:
+                size = self._measure(self._names[first])
+                known[first] = [size] if size else []
+        return known[first]
