@@ -38,7 +38,7 @@ class Action:
     description: str
     label: str = ""  # in the footer; an action without one is left out of it
     needs: str | None = None  # its name in `Session.refusals`; read-only mode has no such action
-    danger: bool = False  # asks first
+    asks: bool = False  # always waits for a yes, which the help says
 
 
 _JOB, _NODE, _QUEUE, _JOBS, _TABLE, _MAP, _OUTPUT, _GRAPH, _MOVE, _APP = Group
@@ -48,12 +48,12 @@ _ACTIONS = (
     Action("open", _MOVE, "enter", "Open the selected row", "open"),
     Action("job-suspend", _JOB, "s", "Suspend", "suspend", "suspend"),
     Action("job-resume", _JOB, "r", "Resume, or release a hold", "resume", "resume"),
-    Action("job-kill", _JOB, "x", "Kill", "kill", "kill", danger=True),
-    Action("node-heal", _NODE, "H", "Heal: run the healing steps", "heal", "heal", danger=True),
+    Action("job-kill", _JOB, "x", "Kill", "kill", "kill", asks=True),
+    Action("node-heal", _NODE, "H", "Heal: run the healing steps", "heal", "heal", asks=True),
     Action("node-check", _NODE, "c", "Run the health checks", "check", "check"),
     Action("node-drain", _NODE, "d", "Drain: take no new jobs", "drain", "drain"),
     Action("node-undrain", _NODE, "u", "Undrain: take jobs again", "undrain", "undrain"),
-    Action("queue-stop", _QUEUE, "s", "Stop: start no more jobs", "stop", "queue", danger=True),
+    Action("queue-stop", _QUEUE, "s", "Stop: start no more jobs", "stop", "queue", asks=True),
     Action("queue-start", _QUEUE, "r", "Start", "start", "queue"),
     Action("map-colour", _MAP, "v", "Colour by state, CPU or memory", "colour"),
     Action("filter", _TABLE, "/", "Filter as you type", "filter"),
@@ -80,14 +80,16 @@ _ACTIONS = (
     Action("job-set", _JOB, "e", "Change its memory, CPUs or time", "limits", "set"),
     Action("job-suspend-for", _JOB, "S", "Suspend for a while", needs="suspend-for"),
     Action("job-hold", _JOB, "w", "Hold: keep it waiting", needs="hold"),
-    Action("job-requeue", _JOB, "Q", "Requeue: kill and run again", needs="requeue", danger=True),
-    Action("job-signal", _JOB, "K", "Send a signal", needs="signal", danger=True),
+    Action("job-requeue", _JOB, "Q", "Requeue: kill and run again", needs="requeue", asks=True),
+    Action("job-signal", _JOB, "K", "Send a signal", needs="signal", asks=True),
     Action("job-exec", _JOB, "X", "Run a command inside it (exec)", needs="exec"),
-    Action("node-alive", _NODE, "U", "Return to service: set Alive and undrain", "in service", "state"),
-    Action("node-state", _NODE, "E", "Set the state", "state", "state", danger=True),
+    Action(
+        "node-alive", _NODE, "U", "Return to service: set Alive and undrain", "in service", "state", asks=True
+    ),
+    Action("node-state", _NODE, "E", "Set the state", "state", "state", asks=True),
     Action("node-heal-plan", _NODE, "D", "Show what healing would do (dry run)", needs="heal"),
-    Action("node-exec", _NODE, "C", "Run a command (exec)", needs="node-exec", danger=True),
-    Action("node-trust", _NODE, "t", "Trust its SSH host key", needs="trust", danger=True),
+    Action("node-exec", _NODE, "C", "Run a command (exec)", needs="node-exec", asks=True),
+    Action("node-trust", _NODE, "t", "Trust its SSH host key", needs="trust", asks=True),
     Action("mark-all", _TABLE, "* ctrl+a", "Mark every row that matches the filter"),
     Action("sort-memory", _TABLE, "M", "Sort by memory"),
     Action("sort-cpu", _TABLE, "P", "Sort by CPU"),
@@ -112,7 +114,7 @@ _ACTIONS = (
     Action("attention", _APP, "!", "Go to what needs attention"),
     Action("activity", _APP, "A", "Show or hide the results of your actions"),
     Action("run", _APP, "R", "Run a job", "run", "run"),
-    Action("post-event", _APP, "ctrl+e", "Post an event", needs="post-event"),
+    Action("post-event", _APP, "ctrl+e", "Post an event", needs="post-event", asks=True),
     Action("theme", _APP, "T", "Switch between the dark and light themes"),
     Action("help", _APP, "? f1", "Show the keys"),
     Action("quit", _APP, "q", "Quit; jobs go on"),

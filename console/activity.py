@@ -40,10 +40,8 @@ class Run:
     @property
     def progress(self) -> str:
         if self.over:
-            counts = [f"{self.done:,} done"] * bool(self.done) + [f"{self.failed:,} failed"] * bool(
-                self.failed
-            )
-            return ", ".join(counts) or "done"
+            counts = {"done": self.done, "failed": self.failed}
+            return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count) or "done"
         if self.expected and self.expected > 1:
             return f"{self.done + self.failed:,} of {self.expected:,}…"
         return "working…"

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import os
 import signal
-import sys
 from collections.abc import Collection
 from contextlib import AsyncExitStack
 from functools import partial
@@ -16,7 +15,6 @@ from textual.screen import Screen
 from backend.api.aclient import AsyncClient
 from backend.api.server import Summary, WatchSummary
 from backend.config.home import Home
-from backend.model.errors import CorralError
 from console.actions import ACTIONS, Action, Group, Handlers
 from console.desk import Desk
 from console.link import Connect, Feed, Link
@@ -241,6 +239,4 @@ async def _run(home: Home, read_only: bool, host: str | None, greeting: str | No
 
 def run(home: Home, read_only: bool = False, host: str | None = None, greeting: str | None = None) -> int:
     """Returns the exit status. Whatever keeps the console from starting is raised before the screen opens."""
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        raise CorralError("the console needs a terminal; in a script, use `corral jobs` or `corral nodes`")
     return asyncio.run(_run(home, read_only, host, greeting))

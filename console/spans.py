@@ -78,8 +78,10 @@ def wrap(text: str, width: int) -> list[str]:
         return [text]
     lines = [""]
     for word in text.split(" "):
-        if not lines[-1] or cells(lines[-1]) + 1 + cells(word) > width:
-            lines[len(lines) - (not lines[-1]) :] = chop_cells(word, width) or [""]
+        if not lines[-1]:
+            lines[-1:] = chop_cells(word, width) or [""]
+        elif cells(lines[-1]) + 1 + cells(word) > width:
+            lines += chop_cells(word, width) or [""]
         else:
             lines[-1] += " " + word
     return lines

@@ -3,7 +3,6 @@
 from rich.style import Style
 
 SERIES = 6  # roles series0… tell lines and jobs apart
-HEAT = 5  # roles heat0… run from quiet to full
 
 # Each colour is a pair: dark theme, light theme.
 _INKS = {

@@ -16,6 +16,7 @@ from pathlib import Path
 from backend.config.home import Home
 from backend.model.errors import CorralError
 from console.cli.lifecycle import start_server, stop_everything
+from console.cli.terminal import complain
 
 NODES = ("n1", "n2", "n3", "n4")
 BROKEN_NODE = "n4"
@@ -73,7 +74,10 @@ def keep() -> None:
     else:
         _tell(home=str(home.path))
         sys.stdin.read()
-        stop_everything(home, home.config_file, tell=lambda _: None)
+        try:
+            stop_everything(home, home.config_file, tell=lambda _: None)
+        except CorralError as error:
+            complain(str(error))
     finally:
         shutil.rmtree(home.path, ignore_errors=True)
 

@@ -15,9 +15,10 @@ from backend.model.jobs import ENDED, Ask, JobType, Launch, OnLimit
 from backend.model.units import count_of, parse_cpu_list, parse_duration, parse_size, parse_when
 from console import words
 from console.activity import Note
+from console.cli.commands.running import device_names, own_launch
 from console.cli.values import count, one_of, signal_number
 from console.desk import Desk
-from console.operations.targets import Operation, Selection, Target, act, confirm, result, send
+from console.operations.targets import Operation, Selection, Target, act, confirm, proceed, result, send
 from console.widgets.dialogs import Field, Form, Values
 from console.widgets.log_text import LONGEST_LINE, shown_text
 
@@ -37,26 +38,16 @@ def _yes(values: Values, label: str) -> bool:
     return values.get_as(label, one_of(("yes", "y", "no", "n"))) in ("yes", "y")
 
 
-def _named(selection: Selection) -> str:
-    return f"job {selection.ids[0]}" if selection.count == 1 else count_of(selection.count, "job")
-
-
 def _apply(
     desk: Desk, selection: Selection, verb: str, action: JobAction, consequence: str, danger: bool
 ) -> None:
-    title = f"{verb} {_named(selection)}"
+    title = f"{verb} {selection.named('job')}"
 
     def build(ids: Sequence[str], force: bool) -> list[ActOnJobs]:
         return [ActOnJobs(action=replace(action, force=force), ids=list(ids))]
 
-    def go() -> None:
-        selection.spend()
-        act(desk, title, selection.ids, build)
-
-    if danger or selection.broad:
-        confirm(desk, title, consequence, [target.label for target in selection.targets], go)
-    else:
-        go()
+    go = partial(act, desk, title, selection.ids, build)
+    proceed(desk, selection, title, consequence if danger or selection.broad else "", selection.labels, go)
 
 
 def _simple(verb: str, action: JobAction, consequence: str, danger: bool = False) -> Operation:
@@ -70,7 +61,7 @@ def suspend_for(desk: Desk, selection: Selection) -> None:
 
     fields = [Field("For", "10m, 2h")]
     desk.show(
-        Form(f"Suspend {_named(selection)}", fields, lambda typed: typed.need("For", parse_duration)), go
+        Form(f"Suspend {selection.named('job')}", fields, lambda typed: typed.need("For", parse_duration)), go
     )
 
 
@@ -81,7 +72,8 @@ def send_signal(desk: Desk, selection: Selection) -> None:
 
     fields = [Field("Signal", "USR1, TERM, 10")]
     desk.show(
-        Form(f"Signal {_named(selection)}", fields, lambda typed: typed.need("Signal", signal_number)), go
+        Form(f"Signal {selection.named('job')}", fields, lambda typed: typed.need("Signal", signal_number)),
+        go,
     )
 
 
@@ -111,7 +103,7 @@ def set_limits(desk: Desk, selection: Selection) -> None:
     def go(action: JobAction) -> None:
         _apply(desk, selection, "Change", action, "The new limits apply at once to:", False)
 
-    desk.show(Form(f"Change {_named(selection)}", fields, build), go)
+    desk.show(Form(f"Change {selection.named('job')}", fields, build), go)
 
 
 def _launch_fields(desk: Desk) -> tuple[Field, Field]:
@@ -129,13 +121,8 @@ def _launch(desk: Desk, typed: Values) -> Launch:
         folder = os.path.expanduser(folder)
     if not os.path.isabs(folder):
         raise UsageError("Folder: give the whole path, from /")
-    own = [name + b"=" + value for name, value in os.environb.items()]
-    umask = os.umask(0o077)
-    os.umask(umask)
-    environment = REMOTE_ENVIRONMENT if desk.host else own
-    return Launch(
-        command=[b"/bin/sh", b"-c", command], directory=folder, environment=environment, umask=umask
-    )
+    launch = own_launch([b"/bin/sh", b"-c", command], folder)
+    return replace(launch, environment=REMOTE_ENVIRONMENT) if desk.host else launch
 
 
 class _TaskNotes:
@@ -175,7 +162,7 @@ def exec_inside(desk: Desk, selection: Selection) -> None:
         Field("Virtual memory", "no limit"),
         Field("Time", "no limit"),
     ]
-    title = f"Run inside {_named(selection)}"
+    title = f"Run inside {selection.named('job')}"
 
     def build(typed: Values) -> Exec:
         return Exec(
@@ -189,24 +176,14 @@ def exec_inside(desk: Desk, selection: Selection) -> None:
             time=typed.get_as("Time", parse_duration),
         )
 
-    def go(request: Exec) -> None:
-        selection.spend()
-        send(desk, title, [replace(request, id=job) for job in selection.ids], _TaskNotes(), None)
+    def ask(request: Exec) -> None:
+        consequence = f"{os.fsdecode(request.launch.command[-1])} runs in:" if selection.broad else ""
+        go = partial(
+            send, desk, title, [replace(request, id=job) for job in selection.ids], _TaskNotes(), None
+        )
+        proceed(desk, selection, title, consequence, selection.labels, go)
 
-    def check(request: Exec) -> None:
-        if selection.broad:
-            names = [target.label for target in selection.targets]
-            confirm(
-                desk,
-                title,
-                f"{os.fsdecode(request.launch.command[-1])} runs in:",
-                names,
-                partial(go, request),
-            )
-        else:
-            go(request)
-
-    desk.show(Form(title, fields, build), check)
+    desk.show(Form(title, fields, build), ask)
 
 
 def _program(command: str) -> str:
@@ -252,7 +229,7 @@ def run_job(desk: Desk) -> None:
             at=typed.get_as("Start at", parse_when),
             type=typed.get_as("Type", one_of(get_args(JobType))),
             borrow=_yes(typed, "Borrow"),
-            devices=tuple(typed["Devices"].replace(",", " ").split()),
+            devices=device_names(typed["Devices"]),
             temp_user=_yes(typed, "Temporary user"),
             notify=typed["Notify"] or None,
         )
@@ -303,7 +280,7 @@ def _unless_ended(operation: Operation) -> Operation:
         if unfinished := [target for target in selection.targets if not target.ended]:
             operation(desk, Selection(unfinished, selection.unmark))
         else:
-            desk.say(f"Nothing was done: {_named(selection)} ended already.", "warn")
+            desk.say(f"Nothing was done: {selection.named('job')} ended already.", "warn")
 
     return start
 

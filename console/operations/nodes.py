@@ -1,6 +1,6 @@
 """Actions on nodes and queues."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from console import words
 from console.activity import Note
 from console.cli.values import one_of
 from console.desk import Desk
-from console.operations.targets import Operation, Selection, Target, act, confirm, result, send
+from console.operations.targets import Operation, Selection, Target, act, confirm, proceed, result, send
 from console.widgets.dialogs import Field, Form, Values
 from console.widgets.log_text import shown_text
 
@@ -30,24 +30,15 @@ def _named(selection: Selection) -> str:
     return selection.ids[0] if selection.count == 1 else count_of(selection.count, "node")
 
 
-def _take(selection: Selection) -> str:
-    """The node set to send, now that the action goes ahead."""
-    selection.spend()
-    return fold(selection.ids)
+def _proceed(desk: Desk, selection: Selection, title: str, consequence: str, go: Callable[[], None]) -> None:
+    proceed(desk, selection, title, consequence, [fold(selection.ids)], go)
 
 
-def _apply(desk: Desk, selection: Selection, title: str, action: NodeAction, consequence: str | None) -> None:
+def _apply(desk: Desk, selection: Selection, title: str, action: NodeAction, consequence: str) -> None:
     def build(names: Sequence[str], force: bool) -> list[ActOnNodes]:
         return [ActOnNodes(action=replace(action, force=force), nodes=fold(names))]
 
-    def go() -> None:
-        selection.spend()
-        act(desk, title, selection.ids, build)
-
-    if consequence:
-        confirm(desk, title, consequence, [fold(selection.ids)], go)
-    else:
-        go()
+    _proceed(desk, selection, title, consequence, partial(act, desk, title, selection.ids, build))
 
 
 def drain(desk: Desk, selection: Selection) -> None:
@@ -112,13 +103,11 @@ def return_to_service(desk: Desk, selection: Selection) -> None:
                 if nodes
             ]
 
-        def go() -> None:
-            selection.spend()
-            act(desk, title, [node.name for node in out], build)
-
         if out:
+            consequence = "Jobs start here again, whether or not the cause is mended:"
             reasons = [f"{node.name}  {words.node_state(node)}: {node.reason}" for node in out]
-            confirm(desk, title, "Jobs start here again, whether or not the cause is mended:", reasons, go)
+            go = partial(act, desk, title, [node.name for node in out], build)
+            proceed(desk, selection, title, consequence, reasons, go)
         else:
             desk.say(f"{fold(selection.ids)}: in service already.")
 
@@ -136,13 +125,8 @@ def _check_notes(checks: NodeChecks) -> Iterator[Note]:
 
 
 def check(desk: Desk, selection: Selection) -> None:
-    send(
-        desk,
-        f"Check {_named(selection)}",
-        [CheckNodes(nodes=_take(selection))],
-        _check_notes,
-        selection.count,
-    )
+    title, request = f"Check {_named(selection)}", CheckNodes(nodes=fold(selection.ids))
+    _proceed(desk, selection, title, "", partial(send, desk, title, [request], _check_notes, selection.count))
 
 
 def heal_note(line: HealLine) -> Note:
@@ -162,11 +146,8 @@ def heal(desk: Desk, selection: Selection) -> None:
     key = desk.keymap.shown("node-heal-plan")
     plan = key and f"To see them first, answer no and press {key}."
     consequence = f"The healing steps run until the checks pass; a step may reboot the node. {plan}"
-
-    def go() -> None:
-        _heal(desk, selection, title, HealNodes(nodes=_take(selection)))
-
-    confirm(desk, title, consequence, [fold(selection.ids)], go)
+    request = HealNodes(nodes=fold(selection.ids))
+    _proceed(desk, selection, title, consequence, partial(_heal, desk, selection, title, request))
 
 
 def plan_healing(desk: Desk, selection: Selection) -> None:
@@ -192,11 +173,8 @@ def exec_on(desk: Desk, selection: Selection) -> None:
         return ExecOnNodes(nodes=fold(selection.ids), command=[typed.need("Command", str)], timeout=timeout)
 
     def ask(request: ExecOnNodes) -> None:
-        def go() -> None:
-            selection.spend()
-            send(desk, title, [request], _command_notes, selection.count, wordy=True)
-
-        confirm(desk, title, f"This runs with the agent's rights: {request.command[0]}", [request.nodes], go)
+        go = partial(send, desk, title, [request], _command_notes, selection.count, wordy=True)
+        _proceed(desk, selection, title, f"This runs with the agent's rights: {request.command[0]}", go)
 
     desk.show(Form(title, fields, build), ask)
 
@@ -223,33 +201,21 @@ def trust(desk: Desk, selection: Selection) -> None:
                 partial(send, desk, title, [request], notes, len(keys)),
             )
 
-    def go() -> None:
-        send(
-            desk, title, [TrustNodes(nodes=_take(selection))], notes, selection.count, wordy=True, then=insist
-        )
-
-    confirm(
-        desk, title, "The key that each node shows now is recorded as its own.", [fold(selection.ids)], go
-    )
+    first = TrustNodes(nodes=fold(selection.ids))
+    go = partial(send, desk, title, [first], notes, selection.count, wordy=True, then=insist)
+    _proceed(desk, selection, title, "The key that each node shows now is recorded as its own.", go)
 
 
 def set_queues(started: bool, desk: Desk, selection: Selection) -> None:
-    named = f"queue {selection.ids[0]}" if selection.count == 1 else count_of(selection.count, "queue")
-    title = f"{'Start' if started else 'Stop'} {named}"
+    title = f"{'Start' if started else 'Stop'} {selection.named('queue')}"
+    consequence = "" if started else "Running jobs go on; no waiting job starts in:"
 
-    def go() -> None:
-        selection.spend()
-        act(
-            desk,
-            title,
-            selection.ids,
-            lambda names, _: [SetQueues(name=name, started=started) for name in names],
-        )
+    def build(names: Sequence[str], force: bool) -> list[SetQueues]:
+        return [SetQueues(name=name, started=started) for name in names]
 
-    if started:
-        go()
-    else:
-        confirm(desk, title, "Running jobs go on; no waiting job starts in:", selection.ids, go)
+    proceed(
+        desk, selection, title, consequence, selection.ids, partial(act, desk, title, selection.ids, build)
+    )
 
 
 NODE_OPERATIONS: dict[str, Operation] = {

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from backend.api.request import Outcome, Request
 from backend.api.wire import ServerAway
 from backend.model.errors import CorralError
+from backend.model.units import count_of
 from console.actions import Handlers
 from console.activity import Note, Run
 from console.desk import Desk
@@ -37,6 +38,10 @@ class Selection:
         return [target.id for target in self.targets]
 
     @property
+    def labels(self) -> list[str]:
+        return [target.label for target in self.targets]
+
+    @property
     def count(self) -> int:
         return sum(target.size for target in self.targets)
 
@@ -45,9 +50,8 @@ class Selection:
         """Not just the one thing under the cursor, so even a mild action asks first."""
         return self.unmark is not None or self.count > 1
 
-    def spend(self) -> None:
-        if self.unmark:
-            self.unmark()
+    def named(self, noun: str) -> str:
+        return f"{noun} {self.ids[0]}" if self.count == 1 else count_of(self.count, noun)
 
 
 Operation = Callable[[Desk, Selection], None]
@@ -63,6 +67,27 @@ def bind(operations: Mapping[str, Operation], desk: Desk, select: Callable[[], S
 
 def confirm(desk: Desk, title: str, consequence: str, names: Sequence[str], go: Callable[[], None]) -> None:
     desk.show(Confirm(f"{title}?", consequence, names), lambda _: go())
+
+
+def proceed(
+    desk: Desk,
+    selection: Selection,
+    title: str,
+    consequence: str,
+    names: Sequence[str],
+    go: Callable[[], None],
+) -> None:
+    """Asks first if there is a consequence to tell. The marks are cleared only if the action goes ahead."""
+
+    def go_ahead() -> None:
+        if selection.unmark:
+            selection.unmark()
+        go()
+
+    if consequence:
+        confirm(desk, title, consequence, names, go_ahead)
+    else:
+        go_ahead()
 
 
 def result(target: str, ok: bool, text: str) -> Note:

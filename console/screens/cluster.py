@@ -126,9 +126,9 @@ class ClusterView(View):
         """The nodes that are out get room only while there are some."""
         summary = self.desk.summary
         out = summary.drained + sum(summary.nodes.values()) - summary.nodes.get("Alive", 0) if summary else 0
-        if not out or body.height < 14:
-            return self._over_graphs(pane, body)
         tiles = self._over_graphs(pane, body)
+        if not out or body.height < 14:
+            return tiles
         height = min(body.height // 5 + (pane is self.node_table), 3 + out, 12)
         rest, strip = tiles.pop((pane,)).split_horizontal(-height)
         return {(pane,): rest, (self.troubles,): strip} | tiles

@@ -12,7 +12,7 @@ from console.desk import Desk
 from console.spans import Line, apart, bar, fit, joined, length, tinted, wrap
 from console.widgets import jobs, nodes
 from console.widgets.canvas import Button, Canvas
-from console.widgets.columns import fullness
+from console.widgets.columns import fullness, share
 
 TABS = ("overview", "jobs", "nodes", "map", "queues", "events")
 
@@ -112,8 +112,7 @@ def _node_totals(summary: Summary, detail: int) -> Line:
 
 
 def _loads(summary: Summary, detail: int) -> tuple[Line, Line]:
-    busy = summary.cpu / summary.cpus if summary.cpu is not None and summary.cpus else None
-    full = summary.mem / summary.mem_total if summary.mem is not None and summary.mem_total else None
+    busy, full = share(summary.cpu, summary.cpus), share(summary.mem, summary.mem_total)
     width = (0, 5, 8, 12)[detail]
 
     def load(name: str, fraction: float | None, roles: str, amounts: str) -> Line:

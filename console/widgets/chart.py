@@ -1,7 +1,9 @@
 """One chart as lines of text. plotext draws the curves; the axes and marks around them are drawn here."""
 
+import importlib
 import math
 import re
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +20,14 @@ _TICKS = (5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600,
 _DAY = 86400
 _BRAILLE = 0x2800
 _DOT_COLUMNS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # from the top down
+
+plotter_loaded = threading.Event()
+
+
+def load_plotter() -> None:
+    """Slow, so the console does it in a thread before its first chart."""
+    importlib.import_module("plotext")
+    plotter_loaded.set()
 
 
 @dataclass(frozen=True)
@@ -180,8 +190,12 @@ def _write(cells: list[Span], start: int, text: str, roles: str) -> None:
 def _shade(grid: list[list[Span]], left: int, right: int) -> None:
     if left >= right:
         return
-    label = "suspended" if right - left >= 9 else "‖"
-    _write(grid[len(grid) // 2], (left + right - len(label)) // 2, label, "paused")
+    middle = grid[len(grid) // 2]
+    for label in ("suspended", "‖"):
+        start = (left + right - len(label)) // 2
+        if len(label) <= right - left and all(text in " ⣿" for text, _ in middle[start : start + len(label)]):
+            _write(middle, start, label, "paused")
+            break
     for cells in grid:
         cells[left:right] = [(text, f"{roles} shade") for text, roles in cells[left:right]]
 

@@ -20,9 +20,7 @@ class Column(Generic[Row]):
     width: int
     rank: int = 0  # in a narrow table, high ranks are left out
     sort: str | None = None  # a field of the row
-    most: int = (
-        0  # if set, the column is as wide as its text: up to `width` at once, up to this if there is room
-    )
+    most: int = 0  # if set, it is as wide as its text: up to `width` at once, up to this if there is room
     number: bool = False  # aligned right
     largest_first: bool = False
 
@@ -63,6 +61,10 @@ def number_column(title: str, field: str, word: Callable[[Any], str], width: int
         return plain(word(getattr(row, field)))
 
     return Column(title, cell, width, rank, field, number=True, largest_first=True)
+
+
+def share(used: float | None, total: int | None) -> float | None:
+    return used / total if used is not None and total else None
 
 
 def fullness(fraction: float, calm: str) -> str:

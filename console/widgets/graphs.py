@@ -1,9 +1,7 @@
 """The graphs of a job or a node, with zoom and pan."""
 
 import asyncio
-import importlib
 import math
-import sys
 import time
 from functools import partial
 from typing import Literal, NamedTuple
@@ -20,7 +18,7 @@ from console.desk import Desk
 from console.link import Feed
 from console.spans import Line, fit, joined
 from console.theme import SERIES, series
-from console.widgets.chart import AXIS_WIDTH, Chart, draw_chart, finite
+from console.widgets.chart import AXIS_WIDTH, Chart, draw_chart, finite, load_plotter, plotter_loaded
 from console.widgets.dialogs import Choice, Picker
 from console.widgets.pane import Pane, centred
 
@@ -212,9 +210,9 @@ class GraphsPane(Pane):
 
     async def _plot(self) -> None:
         """Apart from `redraw`, so that no key waits for plotext; keys also get in between two charts."""
-        if self._graphs and "plotext._doc.doc" not in sys.modules:
+        if self._graphs and not plotter_loaded.is_set():
             await asyncio.sleep(SETTLE_SECONDS)  # lets the first frame out
-            await asyncio.to_thread(importlib.import_module, "plotext")
+            await asyncio.to_thread(load_plotter)
         self._pending = False
         graphs, (limits, pauses), inner = self._graphs, self._marks(), self.inner
         self._drawn_from = drawn_from = object()

@@ -28,7 +28,7 @@ class Help(Box[None]):
                 lines.append(((group.value, "bold"),))
                 for action in actions:
                     keys = self._desk.keymap.shown(action.id, 2)
-                    text = action.description + " (asks first)" * action.danger
+                    text = action.description + " (asks first)" * action.asks
                     lines.append(
                         apart(((f"  {keys:<16}", "accent"), (text, "")), ((f" {action.id}", "dim"),), width)
                     )

@@ -1,7 +1,6 @@
 """The facts, processes and steps of one job."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,22 +11,15 @@ from backend.model.units import format_cpu_list
 from console import words
 from console.desk import Desk
 from console.link import Feed
-from console.spans import Line, hanging, joined
+from console.processes import DEEPEST_INDENT, as_tree
+from console.spans import Line, joined
 from console.widgets.columns import Column, number_column, plain
+from console.widgets.facts import fact, listed
 from console.widgets.jobs import job_state
 from console.widgets.pane import TextPane
 from console.widgets.sources import ListTable
 
 MOST_SHARES = 8
-DEEPEST_INDENT = 24
-
-
-def fact(label: str, text: str, width: int, roles: str = "") -> list[Line]:
-    return hanging(((f"{label:<9}", "dim"),), text, roles, width) if text else []
-
-
-def listed(*parts: object) -> str:
-    return ", ".join(part for part in parts if part and isinstance(part, str))
 
 
 class JobFacts(TextPane):
@@ -120,23 +112,16 @@ class Branch(NamedTuple):
 
 
 def process_tree(processes: Sequence[Process]) -> list[Branch]:
-    known = {(process.node, process.pid) for process in processes}
-    children = defaultdict(list)
-    roots = []
-    for process in sorted(processes, key=lambda process: (process.node, process.pid), reverse=True):
-        if (process.node, process.ppid) in known and process.ppid != process.pid:
-            children[process.node, process.ppid].append(process)
-        else:
-            roots.append((process, "", ""))
     tree = []
-    while roots:
-        process, twigs, below = roots.pop()
+    stems: list[str] = []  # what each ancestor leaves in the margin, by depth
+    for process, depth, last in as_tree(processes):
+        stems[depth:] = ["  " if last else "│ "]
+        twigs = "".join(stems[max(1, depth - DEEPEST_INDENT) : depth]) + ("└ " if last else "├ ") * bool(
+            depth
+        )
         tree.append(
             Branch(process.node, process.pid, process.name, process.state, process.cpu, process.rss, twigs)
         )
-        below = below[-DEEPEST_INDENT:]
-        for index, child in enumerate(children[process.node, process.pid]):
-            roots.append((child, below + ("├ " if index else "└ "), below + ("│ " if index else "  ")))
     return tree
 
 

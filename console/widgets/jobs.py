@@ -14,7 +14,7 @@ from console.link import Feed
 from console.operations.jobs import JOB_OPERATIONS, job_target
 from console.operations.targets import Target, bind
 from console.spans import Line, joined, sparkline
-from console.widgets.columns import Column, gauge, number_column, plain
+from console.widgets.columns import Column, gauge, number_column, plain, share
 from console.widgets.help import FILTER_EXAMPLE
 from console.widgets.sources import ListTable, Window, WindowTable
 
@@ -163,12 +163,7 @@ GROUP_COLUMNS: tuple[Column[GroupRow], ...] = (
     number_column("WAITING", "waiting", "{:,}".format, 8, 2),
     number_column("CPUS", "cpus", "{:,}".format, 7, 3),
     number_column("CPU", "cpu", words.cores, 7, 0),
-    Column(
-        "BUSY",
-        lambda g, w: gauge(g.cpu / g.cpus if g.cpu is not None and g.cpus else None, w, "cpu", False),
-        15,
-        4,
-    ),
+    Column("BUSY", lambda group, width: gauge(share(group.cpu, group.cpus), width, "cpu", False), 15, 4),
     number_column("MEM", "mem", words.size, 9, 0),
 )
 

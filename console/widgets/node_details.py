@@ -11,8 +11,8 @@ from console.desk import Desk
 from console.operations.nodes import heal_note
 from console.spans import Line, Span, clean, fit, hanging, joined, length, level
 from console.theme import heat, series
-from console.widgets.columns import gauge
-from console.widgets.job_details import fact, listed
+from console.widgets.columns import gauge, share
+from console.widgets.facts import fact, listed
 from console.widgets.nodes import node_state
 from console.widgets.pane import TextPane
 
@@ -56,11 +56,11 @@ class NodeFacts(TextPane):
             lines += fact("Link", node.link_error, width, "bad")
         lines += fact("Next", self._next_steps(detail), width, "accent")
         if node.cpus:
-            busy = None if node.cpu is None else node.cpu / node.cpus
+            busy = share(node.cpu, node.cpus)
             used = f"  {words.cores(node.cpu)} of {node.cpus} in use, {node.cpus_taken} taken"
             lines.append((("CPU      ", "dim"), *gauge(busy, 17, "cpu", alarming=False), (used, "")))
         if node.mem_total:
-            full = None if node.mem is None else node.mem / node.mem_total
+            full = share(node.mem, node.mem_total)
             used = f"  {words.size(node.mem)} of {words.size(node.mem_total)}"
             lines.append((("Memory   ", "dim"), *gauge(full, 17, "mem"), (used, "")))
         contains = node.containment and f"containment: {node.containment}"

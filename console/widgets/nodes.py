@@ -13,7 +13,7 @@ from console.link import Feed
 from console.operations.nodes import NODE_OPERATIONS, QUEUE_OPERATIONS, node_target
 from console.operations.targets import Target, bind
 from console.spans import Line, Span, joined
-from console.widgets.columns import Column, gauge, number_column, plain
+from console.widgets.columns import Column, gauge, number_column, plain, share
 from console.widgets.sources import ListTable, WindowTable
 
 STATE_ROLES = {
@@ -40,16 +40,12 @@ def node_note(node: NodeRow) -> Line:
     return ((text, "warn"),) if text else ()
 
 
-def _share(used: float | None, total: int | None) -> float | None:
-    return used / total if used is not None and total else None
-
-
 def _cpu(node: NodeRow, width: int) -> Line:
-    return gauge(_share(node.cpu, node.cpus), width, "dim" if node.stale else "cpu", alarming=False)
+    return gauge(share(node.cpu, node.cpus), width, "dim" if node.stale else "cpu", alarming=False)
 
 
 def _mem(node: NodeRow, width: int) -> Line:
-    return gauge(_share(node.mem, node.mem_total), width, "dim" if node.stale else "mem")
+    return gauge(share(node.mem, node.mem_total), width, "dim" if node.stale else "mem")
 
 
 def _taken(node: NodeRow, _: int) -> Line:
@@ -105,7 +101,7 @@ class NodesTable(WindowTable[NodeRow]):
         """The way to the node that is short of memory, for which the footer has no room."""
         offered = self.active and self.sort != "mem" and self.total and not self.footnote()
         hint = self.desk.hint("sort-memory", "sorts by memory") if offered else ""
-        return joined(filter(None, [((hint, "dim"),) * bool(hint), super().position()]))
+        return joined([((hint, "dim"),) * bool(hint), super().position()])
 
     def nothing(self) -> list[str]:
         return ["No nodes.", "List them under [cluster] in corral.toml; `corral init` writes one."]

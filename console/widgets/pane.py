@@ -39,10 +39,10 @@ def scroll_thumb(top: int, shown: int, total: int, height: int) -> range:
     return range(start, start + size)
 
 
-def centred(texts: Sequence[str], area: Size, roles: str = "dim") -> list[Line]:
+def centred(texts: Sequence[str], area: Size) -> list[Line]:
     lines = [line for text in texts if text for line in wrap(text, area.width)]
     above: list[Line] = [()] * ((area.height - len(lines)) // 2)
-    return above + [((" " * ((area.width - cells(line)) // 2) + line, roles),) for line in lines]
+    return above + [((" " * ((area.width - cells(line)) // 2) + line, "dim"),) for line in lines]
 
 
 class Pane(Canvas):

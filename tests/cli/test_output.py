@@ -11,10 +11,10 @@ from rich.cells import cell_len
 
 from backend.api.jobs import JobRow, Process, TaskOutput
 from backend.model.jobs import JobState
-from console.cli.commands.job import as_tree
 from console.cli.machine import as_data, csv_cell
 from console.cli.relaying import Sink, TaskPrinter
 from console.cli.table import Column, gathered, render, show_pages
+from console.processes import as_tree
 
 
 def test_columns_line_up_with_wide_and_combining_characters():
@@ -107,5 +107,5 @@ def test_tasks_do_not_write_into_each_others_lines(capfdbinary):
 def test_processes_form_a_tree_on_each_node():
     links = [("n10", 5, 1), ("n2", 9, 5), ("n2", 3, 9), ("n2", 5, 1), ("n2", 7, 5)]
     processes = [Process(node=n, pid=p, ppid=pp, name="", state="S", cpu=None, rss=0) for n, p, pp in links]
-    tree = [(depth, process.node, process.pid) for depth, process in as_tree(processes)]
+    tree = [(depth, process.node, process.pid) for process, depth, _ in as_tree(processes)]
     assert tree == [(0, "n2", 5), (1, "n2", 7), (1, "n2", 9), (2, "n2", 3), (0, "n10", 5)]

@@ -90,6 +90,11 @@ def test_the_limit_and_suspended_spans_are_marked_where_they_are():
     assert "┬22:14:00" in rows[-1]
 
 
+def test_a_curve_never_leaves_half_a_word():
+    rows = plot([0.0] * 44 + [1.8] * 36, limit=4, pauses=[(1_700_000_020, 1_700_000_059)])
+    assert "‖" in rows[4] and "sus" not in rows[4]
+
+
 @settings(max_examples=150)
 @given(
     st.lists(st.one_of(st.none(), st.floats(), st.floats(0, 10)), max_size=40),
@@ -104,12 +109,12 @@ def test_no_series_breaks_a_chart(values, limit, width, height):
 
 
 def test_the_process_tree_nests_children_on_each_node():
-    found = [("n1", 1, 0), ("n1", 2, 1), ("n1", 3, 2), ("n1", 4, 1), ("n2", 2, 1)]
+    found = [("n1", 1, 0), ("n1", 2, 1), ("n1", 3, 2), ("n1", 4, 1), ("n2", 2, 1), ("n10", 5, 1)]
     processes = [
         Process(node=n, pid=pid, ppid=ppid, name="", state="S", cpu=0, rss=0) for n, pid, ppid in found
     ]
     tree = [f"{branch.node} {branch.twigs}{branch.pid}" for branch in process_tree(processes)]
-    assert tree == ["n1 1", "n1 ├ 2", "n1 │ └ 3", "n1 └ 4", "n2 2"]
+    assert tree == ["n1 1", "n1 ├ 2", "n1 │ └ 3", "n1 └ 4", "n2 2", "n10 5"]
 
 
 def test_unknown_values_are_dashes_and_states_have_signs_of_their_own():

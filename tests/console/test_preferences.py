@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from backend.model.errors import UsageError
-from console.actions import ACTIONS, Keymap
+from console.actions import ACTIONS
 from console.preferences import load_preferences
 
 
@@ -52,6 +52,8 @@ def test_a_mistake_names_the_file_and_the_fix(tmp_path, text, said):
 
 def test_the_manual_lists_every_action_with_its_keys():
     manual = (Path(__file__).parents[2] / "docs/console.md").read_text(encoding="utf-8")
-    for action_id in ACTIONS:
-        keys = " ".join(f"`{key}`" for key in Keymap().keys[action_id])
-        assert re.search(rf"^\| {re.escape(keys)} \|.*\| `{action_id}` \|$", manual, re.MULTILINE), action_id
+    for action in ACTIONS.values():
+        keys = " ".join(f"`{key}`" for key in action.keys.split())
+        assert (
+            f"\n| {keys} | {action.description}{' (asks first)' * action.asks} | `{action.id}` |\n" in manual
+        )

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from backend.api.jobs import JobDetail, ListProcesses, Process, ShowJob
+from backend.api.jobs import JobDetail, ListProcesses, ShowJob
 from backend.model.jobs import Share, Task
-from backend.model.nodesets import fold, natural_key
+from backend.model.nodesets import fold
 from backend.model.units import count_of, format_cpu_list, format_duration
 from console import words
 from console.cli.asking import call
@@ -13,8 +13,7 @@ from console.cli.command import JOB, JSON, Options, command
 from console.cli.machine import as_data, iso, show_json
 from console.cli.table import Column, show_table
 from console.cli.terminal import complain, show_fields
-
-DEEPEST_INDENT = 12
+from console.processes import DEEPEST_INDENT, as_tree
 
 
 @command(JOB, JSON, examples=("corral job 41", "corral job 41 --json | jq .exit_status"))
@@ -140,7 +139,7 @@ def ps(options: Options) -> int:
         show_json(answer.processes)
     else:
         tree = list(as_tree(answer.processes))
-        found = [process for _, process in tree]
+        found = [process for process, _, _ in tree]
         show_table(
             Column("NODE", [process.node for process in found]),
             Column("PID", [str(process.pid) for process in found], right=True),
@@ -148,22 +147,8 @@ def ps(options: Options) -> int:
             Column("STATE", [process.state for process in found]),
             Column("CPU", [words.cores(process.cpu) for process in found], right=True),
             Column("RSS", [words.size(process.rss) for process in found], right=True),
-            Column("NAME", ["  " * min(depth, DEEPEST_INDENT) + p.name for depth, p in tree], least=16),
+            Column("NAME", ["  " * min(depth, DEEPEST_INDENT) + p.name for p, depth, _ in tree], least=16),
         )
     if answer.unreachable:
         complain(f"{fold(answer.unreachable)} did not answer, so processes there are missing")
     return 1 if answer.unreachable else 0
-
-
-def as_tree(processes: list[Process]) -> Iterator[tuple[int, Process]]:
-    """Each process with its depth, children after their parent."""
-    present = {(process.node, process.pid) for process in processes}
-    children: dict[tuple[str, int] | None, list[Process]] = defaultdict(list)
-    for process in sorted(processes, key=lambda p: (natural_key(p.node), p.pid), reverse=True):
-        parent = (process.node, process.ppid)
-        children[parent if parent in present else None].append(process)
-    stack = [(0, root) for root in children[None]]
-    while stack:
-        depth, process = stack.pop()
-        yield depth, process
-        stack += [(depth + 1, child) for child in children[process.node, process.pid]]

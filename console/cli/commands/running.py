@@ -18,19 +18,24 @@ _TIME = Argument(
 )
 
 
+def device_names(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+def own_launch(command: list[bytes], directory: str) -> Launch:
+    """With this process's environment and umask."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    environment = [name + b"=" + value for name, value in os.environb.items()]
+    return Launch(command=command, directory=directory, environment=environment, umask=umask)
+
+
 def _launch(program: list[str]) -> Launch:
     try:
         directory = os.getcwd()
     except FileNotFoundError:
         raise CorralError("the current directory has been removed; change to another") from None
-    umask = os.umask(0)
-    os.umask(umask)
-    return Launch(
-        command=[os.fsencode(word) for word in program],
-        directory=directory,
-        environment=[name + b"=" + value for name, value in os.environb.items()],
-        umask=umask,
-    )
+    return own_launch([os.fsencode(word) for word in program], directory)
 
 
 def _node_count(options: Options) -> int:
@@ -100,7 +105,7 @@ def run(options: Options) -> int:
         type=options.type,
         interactive=options.interactive,
         borrow=options.borrow,
-        devices=tuple(name for names in options.device or () for name in names.replace(",", " ").split()),
+        devices=device_names(" ".join(options.device or ())),
         temp_user=options.temp_user,
         notify=options.notify,
     )

@@ -14,8 +14,8 @@ from console.cli.values import one_of, seconds
 
 
 def _described(job: JobRow) -> str:
-    says_more = job.reason.lower() not in ("", job.state.lower())
-    return f"job {job.id} is {words.job_state(job)}" + (f": {job.reason}" if says_more else "")
+    reason = words.reason(job)
+    return f"job {job.id} is {words.job_state(job)}" + (f": {reason}" if reason else "")
 
 
 def _wait(id: str, state: JobState | None, timeout: float | None) -> JobRow:
