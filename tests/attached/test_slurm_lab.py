@@ -175,7 +175,8 @@ def test_an_array_is_folded_and_actions_count_its_tasks(corral, lab):
     corral.await_job(f"{array}_2", lambda job: job["mem"])
     assert corral.cli("logs", f"{array}_2").stdout == "task 2\n"
     assert "1 task" in corral.cli("kill", f"{array}_500").stdout
-    assert "10 tasks" in corral.cli("kill", f"{array}_[11-20]").stdout
+    (answer,) = corral.cli("kill", f"{array}_15", f"{array}_[11-20]").stdout.splitlines()
+    assert "10 tasks" in answer
     assert len(lab.run("squeue", "-h", "-r").splitlines()) == 889
     assert "887 tasks" in corral.cli("kill", array).stdout
     assert not lab.run("squeue", "-h")

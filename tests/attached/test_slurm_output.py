@@ -193,6 +193,21 @@ def test_what_an_id_hits(row, asked, common):
     assert ids.shared(row, asked) == common
 
 
+@pytest.mark.parametrize(
+    ("asked", "hit"),
+    [
+        ("1_4 1_[3-5]", {"1_[3-5]": 3}),
+        ("1_[3-6] 1_[5-7]", {"1_[3-6]": 4, "1_7": 1}),
+        ("1_4 1", {"1_[1-9%2]": 9}),
+        ("1_3 1_4 2_4 7", {"1_3": 1, "1_4": 1, "2_4": 1, "7": 1}),
+    ],
+)
+def test_ids_that_overlap_hit_each_task_once(asked, hit):
+    listed = listing({"JobArrayID": "1_[1-9%2]", "JobID": "1"}, {"JobArrayID": "2_4", "JobID": "2"}, {})
+    rows = [row for id in asked.split() for row in ids.parts((each.job for each in listed.values()), id)]
+    assert {row.id: row.array_size for row in ids.without_overlaps(rows)} == hit
+
+
 @given(st.sets(st.integers(0, 300), min_size=1, max_size=30))
 def test_a_folded_id_keeps_its_tasks(tasks):
     plain = ids.plain(f"9_[{','.join(map(str, sorted(tasks)))}%4]")

@@ -129,7 +129,8 @@ class AttachedCluster(Cluster):
         return rows or list(filter(None, [exact or self._jobs.labelled(id)]))
 
     def act_on_jobs(self, caller: Caller, jobs: list[Job], action: JobAction) -> AsyncIterator[Outcome]:
-        return self._job_actions.act(Order(caller.name, None if caller.admin else caller, action), jobs)
+        order = Order(caller.name, None if caller.admin else caller, action)
+        return self._job_actions.act(order, ids.without_overlaps(jobs))
 
     async def act_on_nodes(
         self, caller: Caller, names: list[str], action: NodeAction

@@ -56,6 +56,20 @@ def parts(rows: Iterable[Job], asked: str) -> list[Job]:
     return [replace(row, id=id, array_size=task_count(id)) for row, id in hits if id]
 
 
+def without_overlaps(rows: Iterable[Job]) -> list[Job]:
+    """Each task once: a row keeps those that no larger row has."""
+    named: dict[str, set[int]] = {}
+    kept = []
+    for row in sorted(rows, key=lambda row: -row.array_size):
+        tasks, earlier = tasks_of(row.id), named.setdefault(family(row.id), set())
+        if earlier.isdisjoint(tasks):
+            kept.append(row)
+        elif rest := tasks - earlier:
+            kept += parts([row], of_tasks(family(row.id), rest))
+        earlier |= tasks
+    return kept
+
+
 def plain(id: str) -> str:
     """Without a throttle or steps, which the commands do not accept."""
     return of_tasks(family(id), tasks_of(id)) if id.endswith("]") else id
