@@ -3,8 +3,10 @@ import signal
 
 import pytest
 
+from backend.model.jobs import JobState
 from tests.support.driver import is_frozen, local_cluster
-from tests.support.leftovers import is_running
+from tests.support.ledgers import running_ledger
+from tests.support.leftovers import is_running, job_folders_of
 from tests.support.waiting import wait_until
 
 GATED = "echo ran >> runs; until test -e go; do sleep 0.05; done; exit 5"
@@ -42,6 +44,24 @@ def test_jobs_go_on_without_the_server_and_nothing_is_lost(site, stop):
     site.wait(timed, "Running")
     assert site.node("local2").reason == "swap fan" and site.events()[: len(events)] == events
     assert site.types(ending).count("SWITCH_INTO_TERMINATE_STATE") == 1
+
+
+async def test_a_node_that_can_no_longer_prepare_a_job_does_not_end_one_that_has_started(database, dsn):
+    def as_before_the_answer(change):
+        change.put_job(change.job(int(id)), state=JobState.LAUNCHING, started=None)
+
+    with local_cluster(f'[database]\ndsn = "{dsn}"') as site:
+        id = site.start(GATED, nodes=2)
+        site.corral.down()
+        async with running_ledger(database) as ledger:
+            await ledger.commit(as_before_the_answer)
+        (folder,) = job_folders_of(max(site.corral.agents))
+        (folder / "nodes.new").mkdir()  # the node file cannot be written again, as on a full disk
+        site.corral.up()
+        site.wait(id, "Running")
+        (site.work / "go").touch()
+        assert (site.wait(id).exit_status, (site.work / "runs").read_text()) == (5, "ran\n")
+        assert site.node("local2").state == "Alive"
 
 
 def test_a_new_agent_adopts_the_job_and_learns_its_exit_status(site):
