@@ -149,7 +149,8 @@ class Cluster(ABC):
 
     def resource_ids(self, node: str) -> list[int]:
         """For OAR's healing scripts. A node is one resource, numbered by its place in the cluster."""
-        return [sum(natural_key(name) <= natural_key(node) for name in self.ledger.nodes)]
+        own = natural_key(node)
+        return [sum(natural_key(name) <= own for name in self.ledger.nodes)]
 
     async def revive(self, node: str) -> None:  # noqa: B027
         """The node was healed."""

@@ -3,7 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from backend.model.errors import CorralError
+from backend.model.jobs import Job
 from backend.model.nodesets import expand, fold
+from backend.store.database import DatabaseAway
 from backend.store.ledger import Ledger
 
 _SHOWN = 20
@@ -36,6 +38,16 @@ def named_queue(name: str, queues: Collection[str]) -> str:
     if len(matches) != 1:
         raise CorralError(f"there is no queue {name[:40]!r}: the queues are {', '.join(queues)}")
     return matches[0]
+
+
+async def job_if_known(ledger: Ledger, id: str) -> Job | None:
+    """However old. Raises where the database cannot say."""
+    try:
+        return await ledger.find_job(id)
+    except DatabaseAway:
+        raise
+    except CorralError:
+        return None
 
 
 def listed_jobs(ids: Sequence[str]) -> str:

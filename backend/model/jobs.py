@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 OnLimit = Literal["kill", "suspend", "warn"]
 JobType = Literal["idempotent", "noop"]
+Pauses = tuple[tuple[float, float | None], ...]  # each from and until; None while it lasts
 
 
 class JobState(StrEnum):
@@ -143,7 +144,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     shares: tuple[Share, ...] = ()  # the first runs the command
     started: float | None = None
     ended: float | None = None
-    pauses: tuple[tuple[float, float | None], ...] = ()
+    pauses: Pauses = ()
     exit_status: int | None = None
     resubmitted_as: str | None = None
     usage: Usage | None = None  # set when it ends
@@ -168,3 +169,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         end = self.ended or now
         paused = sum((stop or end) - start for start, stop in self.pauses)
         return max(0.0, end - self.started - paused)
+
+
+def pauses_until(pauses: Pauses, end: float) -> Pauses:
+    return tuple((start, min(stop or end, end)) for start, stop in pauses if start < end)

@@ -14,6 +14,9 @@ class NodeState(StrEnum):
     DEAD = "Dead"
 
 
+GIVEN_UP = frozenset({NodeState.ABSENT, NodeState.DEAD})  # no answer is expected, and no job stays
+
+
 class Source(StrEnum):
     """Who took a node out of service. Each lifts only its own verdict; an admin lifts any."""
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 
 from msgspec.structs import replace
 
@@ -166,11 +166,12 @@ class JobMirror:
             self._end(change, job, f"{self._scheduler.name} gave its id to another job", "JOB_LOST")
 
     def _lose(self, labels: Iterable[str], change: Change) -> None:
+        folds_of = cache(lambda array: [row for row in self.relatives(array) if row.id.endswith("]")])
         for label in labels:
             job = change.job(self._keys[label])
             if job is None or job.state in ENDED:
                 continue
-            rows = (row for row in self.relatives(job.id) if row.key != job.key and row.id.endswith("]"))
+            rows = (row for row in folds_of(ids.family(job.id)) if row.key != job.key)
             fold = next((row for row in rows if ids.shared(row.id, job.id)), None)
             if fold is None:
                 reason = f"{self._scheduler.name} no longer lists it, and corral did not see it end"

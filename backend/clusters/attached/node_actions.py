@@ -15,7 +15,7 @@ from backend.clusters.attached.scheduler import HEALTH_DRAIN, NodeReport, Schedu
 from backend.clusters.targets import listed_jobs
 from backend.model.callers import SYSTEM
 from backend.model.errors import CorralError
-from backend.model.nodes import Drain, NodeState, Source
+from backend.model.nodes import GIVEN_UP, Drain, NodeState, Source
 from backend.model.text import printable
 from backend.model.units import format_cpu_list
 from backend.store.change import Change
@@ -24,7 +24,6 @@ from backend.store.ledger import Ledger
 log = logging.getLogger(__name__)
 
 PATIENCE = 30.0
-_KILLING = (NodeState.ABSENT, NodeState.DEAD)
 _MAX_REASON = 200
 
 
@@ -69,7 +68,7 @@ class NodeActions:
             for share in job.shares
             if share.node == name and not (action.cpus and set(action.cpus).isdisjoint(share.cpus))
         ]
-        if action.state in _KILLING and victims and not action.force:
+        if action.state in GIVEN_UP and victims and not action.force:
             message = (
                 f"{action.state} would kill {listed_jobs(victims)}; add --kill-jobs, or drain it instead"
             )

@@ -6,7 +6,7 @@ from functools import partial
 
 from backend.clusters.attached.commands import chunks
 from backend.clusters.attached.scheduler import HEALTH_DRAIN, LogEntry, NodeReport, Scheduler, itself
-from backend.model.errors import CorralError
+from backend.clusters.targets import job_if_known
 from backend.model.jobs import Job
 from backend.model.nodes import Drain, Node, NodeState, Queue, Source, Verdict
 from backend.model.nodesets import fold
@@ -106,15 +106,9 @@ class NodeMirror:
         async with self._reading:
             entries = await self._scheduler.read_log(self._ledger.marked(_LOG_POSITION))
             if entries:
-                jobs = {id: await self._find(id) for id in {entry.job for entry in entries} if id}
+                named = {entry.job for entry in entries if entry.job}
+                jobs = {id: await job_if_known(self._ledger, id) for id in named}
                 await self._ledger.commit(partial(self._record_log, entries, jobs))
-
-    async def _find(self, id: str) -> Job | None:
-        self._ledger.must_be_writable()
-        try:
-            return await self._ledger.find_job(id)
-        except CorralError:
-            return None
 
     def _record_log(self, entries: list[LogEntry], jobs: dict[str, Job | None], change: Change) -> None:
         for entry in entries:

@@ -3,9 +3,7 @@
 from msgspec.structs import replace
 
 from backend.clusters.attached.scheduler import Sighting
-from backend.model.jobs import ENDED, FROZEN, QUEUED, Job, JobState
-
-Pauses = tuple[tuple[float, float | None], ...]
+from backend.model.jobs import ENDED, FROZEN, QUEUED, Job, JobState, Pauses, pauses_until
 
 _CLOCK_SLACK = 3.0  # schedulers count whole seconds, and a listing takes time
 
@@ -51,11 +49,7 @@ def _followed(pauses: Pauses, job: Job, now: float) -> Pauses:
     paused = bool(pauses) and pauses[-1][1] is None
     if job.state in FROZEN:
         return pauses if paused else (*pauses, (now, None))
-    return closed(pauses, job.ended or now) if paused or job.ended else pauses
-
-
-def closed(pauses: Pauses, end: float) -> Pauses:
-    return tuple((start, min(stop or end, end)) for start, stop in pauses if start < end)
+    return pauses_until(pauses, job.ended or now) if paused or job.ended else pauses
 
 
 def _corrected(job: Job, ran: float, seen: float) -> Pauses:

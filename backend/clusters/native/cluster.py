@@ -29,6 +29,7 @@ from backend.clusters.native.steps import run_step
 from backend.clusters.native.supervisor import Supervisor
 from backend.clusters.native.suspension import Suspension
 from backend.clusters.native.terminals import Terminals
+from backend.clusters.targets import job_if_known
 from backend.config.schema import Settings
 from backend.fleet.fleet import Fleet
 from backend.model.callers import Caller
@@ -37,7 +38,6 @@ from backend.model.events import Event
 from backend.model.jobs import ENDED, STARTED, Job, JobState, Task
 from backend.store import records
 from backend.store.change import Change
-from backend.store.database import DatabaseAway
 from backend.store.ledger import Ledger
 from backend.tasks import as_finished
 
@@ -100,13 +100,8 @@ class NativeCluster(Cluster):
     async def find_job_of(self, node: str, label: str) -> Job | None:
         if self.ledger.job_with_id(label):
             return self.job_of(node, label)
-        try:
-            job = await self.ledger.find_job(label)
-        except DatabaseAway:
-            raise
-        except CorralError:
-            return None
-        return job if node in job.nodes else None
+        job = await job_if_known(self.ledger, label)
+        return job if job and node in job.nodes else None
 
     def label(self, job: Job, node: str) -> str | None:
         return None if job.ask.type == "noop" else job.id

@@ -10,7 +10,7 @@ from backend.clusters.native.occupancy import Occupancy
 from backend.config.schema import Config, Settings
 from backend.model.errors import CorralError
 from backend.model.jobs import Ask, Job, JobState
-from backend.model.nodes import NodeState
+from backend.model.nodes import GIVEN_UP
 from backend.store.change import Change
 from backend.store.ledger import Ledger
 from backend.tasks import Background
@@ -39,7 +39,7 @@ class Context:
     def is_given_up(self, name: str) -> bool:
         """Nobody expects this node to answer."""
         node = self.ledger.node(name)
-        return node is None or node.state in (NodeState.ABSENT, NodeState.DEAD)
+        return node is None or node.state in GIVEN_UP
 
     async def launched(self, job: Job) -> Job:
         """Lets an action follow `corral run` at once."""

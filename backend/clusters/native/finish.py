@@ -1,7 +1,6 @@
 """Cleans a Finishing job off its nodes, and only then ends it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, ValidationError, convert
@@ -141,12 +140,9 @@ class Finisher:
 
     async def forget(self, job: Job) -> None:
         """The result is stored, so the agents may drop theirs. One that misses this hears it on return."""
+        links = self._context.links
 
         async def tell(node: str) -> None:
-            if self._context.links.ready(node):
-                with suppress(CorralError):
-                    await self._context.links.fleet.call(
-                        node, "forget", {"job": job.id}, timeout=self.timeout
-                    )
+            await links.fleet.call(node, "forget", {"job": job.id}, timeout=self.timeout)
 
-        await on_each(places_of(job), tell)
+        await on_each(filter(links.ready, places_of(job)), tell)

@@ -11,14 +11,13 @@ from backend.config.schema import Config
 from backend.model.callers import SYSTEM, Caller
 from backend.model.errors import UsageError
 from backend.model.jobs import ON_NODES, Job, JobState
-from backend.model.nodes import Drain, Node, NodeState, Queue, Source, Verdict
+from backend.model.nodes import GIVEN_UP, Drain, Node, NodeState, Queue, Source, Verdict
 from backend.model.nodesets import expand
 from backend.model.units import format_cpu_list
 from backend.store.change import Change
 from backend.store.ledger import Ledger
 
 REMOVED = "no longer in the configuration"
-_FATAL = (NodeState.ABSENT, NodeState.DEAD)
 
 
 def follow_configuration(change: Change, ledger: Ledger, config: Config) -> None:
@@ -115,7 +114,7 @@ class NodeControl:
         )
         outcomes, changed, killed = [], [], []
         for node in filter(None, map(change.node, names)):
-            victims = self._victims(change, node.name, action.cpus) if state in _FATAL else []
+            victims = self._victims(change, node.name, action.cpus) if state in GIVEN_UP else []
             listed = listed_jobs([job.id for job in victims])
             known = (
                 {cpu.cpu for cpu in node.hardware.cpus} | node.cpus_out if node.hardware else set(action.cpus)

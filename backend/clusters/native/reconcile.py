@@ -7,15 +7,15 @@ from msgspec import Struct, ValidationError, convert
 from backend.agent.protocol import DeviceSettings, JobSettings
 from backend.clusters.native.clocks import Clocks
 from backend.clusters.native.consequences import begin_ending
-from backend.clusters.native.context import Context, places_of
+from backend.clusters.native.context import Context
 from backend.clusters.native.finish import Finisher, Tally, raise_failures, read_tally
 from backend.clusters.native.suspension import Suspension
+from backend.clusters.targets import job_if_known
 from backend.model.errors import CorralError
 from backend.model.jobs import ENDED, FROZEN, ON_NODES, QUEUED, STARTED, Job, JobState
 from backend.model.nodes import Hardware, NodeState, Source
 from backend.model.nodesets import members
 from backend.store.change import Change
-from backend.store.database import DatabaseAway
 
 MAX_ID_JUMP = 10**9  # so that one node's nonsense cannot use up the job ids
 
@@ -50,7 +50,7 @@ class Reconciler:
         self._expected[node] = [
             job
             for job in context.ledger.jobs_on(node)
-            if places_of(job) and job.control.start_sent and job.state is not JobState.FINISHING
+            if job.control.start_sent and job.state is not JobState.FINISHING
         ]
         return JobSettings(
             containment=config.cluster.containment,
@@ -106,20 +106,17 @@ class Reconciler:
 
     async def _sort_strangers(self, node: str, inventory: Inventory) -> tuple[list[Job], list[str]]:
         """Of the jobs that should not be there: those known to be over, and the ids of the rest."""
-        over, unknown = [], []
+        ledger, over, unknown = self._context.ledger, [], []
         for id in inventory.jobs:
-            try:
-                job = await self._context.ledger.find_job(id)
-            except DatabaseAway:
-                raise
-            except CorralError:
+            job = await job_if_known(ledger, id)
+            if job is None or job.state in QUEUED:
                 unknown.append(id)
-                continue
-            dropped_from_reservation = job.ask.at and job.state in ON_NODES and node not in job.nodes
-            if dropped_from_reservation or (job.state in ENDED and (node in job.nodes or job.ask.at)):
-                over.append(job)
-            elif job.state not in ON_NODES or node not in job.nodes:
-                unknown.append(id)
+            elif job.state in ENDED or not ledger.is_on(job.key, node):
+                # A reservation drops the nodes that fail its launch.
+                if job.ask.at or node in job.nodes:
+                    over.append(job)
+                else:
+                    unknown.append(id)
         return over, unknown
 
     async def _remove(self, node: str, job: Job) -> Tally:

@@ -9,11 +9,10 @@ from msgspec import Meta, Struct
 from backend.clusters.native.clocks import Clocks
 from backend.clusters.native.consequences import begin_ending, mark_running
 from backend.fleet.reports import Report
-from backend.model.jobs import ENDED, ON_NODES, STARTED, Job, JobState
+from backend.model.jobs import ENDED, ON_NODES, STARTED, Job, JobState, Pauses, pauses_until
 from backend.store.change import Change
 from backend.store.ledger import Ledger
 
-Pauses = tuple[tuple[float, float | None], ...]
 _SIGNAL_NAMES = {128 + number: number.name for number in signal.Signals}
 
 
@@ -91,9 +90,7 @@ def _apply(change: Change, node: str, job: Job, report: JobReport, happened: flo
         job.with_control(killed=killed),
         exit_status=report.exit_status if first else None,
         ended=happened,
-        pauses=tuple(
-            (start, min(stop or happened, happened)) for start, stop in job.pauses if start < happened
-        ),
+        pauses=pauses_until(job.pauses, happened),
     )
     if killed:
         begin_ending(change, job, JobState.ERROR, report.message)

@@ -117,9 +117,10 @@ class Resizer:
             for share in shares
         }
         links, timeout = self._context.links, self._context.config.jobs.launch_timeout
-        return (await on_each(places_of(job), lambda node: links.ask(node, "set", requests[node], timeout)))[
-            1
-        ]
+        _, failures = await on_each(
+            places_of(job), lambda node: links.ask(node, "set", requests[node], timeout)
+        )
+        return failures
 
     def _new_share(self, job: Job, share: Share, ask: Ask, pin: tuple[int, ...] | None, now: float) -> Share:
         occupancy, node = self._context.occupancy, self._context.ledger.node(share.node)

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from msgspec import Struct, json
 
-from backend.clusters.attached.runs import closed
 from backend.clusters.attached.scheduler import NodeReport, Sighting
-from backend.model.jobs import ENDED, QUEUED, Ask, Job, JobState, Share
+from backend.model.jobs import ENDED, QUEUED, Ask, Job, JobState, Share, pauses_until
 from backend.model.nodes import NodeState
 
 NOBODY = 2**32 - 2  # the uid of a user whom this machine does not know
@@ -107,7 +106,7 @@ def sighting(text: str) -> Sighting:
         shares=tuple(Share(node, tuple(sorted(held))) for node, held in cpus.items()),
         started=started,
         ended=ended,
-        pauses=closed(pauses, ended) if ended else pauses,
+        pauses=pauses_until(pauses, ended) if ended else pauses,
         exit_status=_exit_status(row.exit_code),
     )
     return Sighting(job, contained=row.contained)
