@@ -51,7 +51,8 @@ class Launcher:
             return await self._fail(job, "USER_ERROR", "its command is no longer stored")
         if job.ask.interactive and not job.control.start_sent:
             try:
-                await asyncio.wait_for(self._terminals.opened(job), context.config.jobs.launch_timeout)
+                async with asyncio.timeout(context.config.jobs.launch_timeout):
+                    await self._terminals.opened(job)
             except TimeoutError:
                 return await self._fail(job, "USER_ERROR", "no terminal attached to this interactive job")
         await self._start(job, launch)

@@ -61,7 +61,8 @@ class Links:
                 if left <= 0:
                     raise Unreachable(node, self.fleet.error(node) or "it is being reconnected")
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.setdefault(node, asyncio.Event()).wait(), left)
+                async with asyncio.timeout(left):
+                    await self._news.setdefault(node, asyncio.Event()).wait()
 
     async def ask(
         self, node: str, op: str, args: Mapping[str, Any], timeout: float, grace: float | None = GRACE
