@@ -44,7 +44,8 @@ class Ledger:
         self._recent: OrderedDict[int, Job] = OrderedDict()
         self._keys: dict[str, int] = {}
         self._keys_on: dict[str, set[int]] = {}
-        self._listeners: list[Callable[[Change], None]] = []
+        self._listeners: list[Callable[[Change], None]] = [self._tell_waiters]
+        self._waiters: dict[int, dict[asyncio.Future[Job], Callable[[Job], bool]]] = {}
         self._waiting: list[tuple[Callable[[Change], Any], asyncio.Future[Any]]] = []
         self._wake = asyncio.Event()
 
@@ -107,14 +108,9 @@ class Ledger:
         async with self.database.connection() as connection:
             return await records.read_launch(connection, job.key)
 
-    def listen(self, listener: Callable[[Change], None]) -> Callable[[], None]:
-        """Calls `listener` after each commit, until the returned function is called."""
-        self._listeners = [*self._listeners, listener]
-
-        def stop() -> None:
-            self._listeners = [other for other in self._listeners if other is not listener]
-
-        return stop
+    def listen(self, listener: Callable[[Change], None]) -> None:
+        """Calls `listener` after each commit."""
+        self._listeners.append(listener)
 
     async def wait_for(self, key: int, wanted: Callable[[Job], bool]) -> Job:
         """The first version of an unfinished job that is wanted, or has ended."""
@@ -124,17 +120,14 @@ class Ledger:
         if job.state in ENDED or wanted(job):
             return job
         found: asyncio.Future[Job] = asyncio.get_running_loop().create_future()
-
-        def look(change: Change) -> None:
-            job = change.jobs.get(key)
-            if job and not found.done() and (job.state in ENDED or wanted(job)):
-                found.set_result(job)
-
-        stop = self.listen(look)
+        waiters = self._waiters.setdefault(key, {})
+        waiters[found] = wanted
         try:
             return await found
         finally:
-            stop()
+            del waiters[found]
+            if not waiters:
+                del self._waiters[key]
 
     # Writing
 
@@ -227,6 +220,12 @@ class Ledger:
                 listener(change)
             except Exception:
                 log.exception("a listener failed")
+
+    def _tell_waiters(self, change: Change) -> None:
+        for key, job in change.jobs.items():
+            for found, wanted in self._waiters.get(key, {}).items():
+                if not found.done() and (job.state in ENDED or wanted(job)):
+                    found.set_result(job)
 
     def _index(self, job: Job) -> None:
         old = self.jobs.get(job.key)

@@ -128,9 +128,14 @@ async def read_events(
     limit: int,
     newest: bool,
 ) -> list[Event]:
-    """The newest or oldest `limit` events between two ids, oldest first."""
+    """The newest or oldest `limit` events between two ids, oldest first.
+
+    Each names its job by today's id: a scheduler's requeue renames the earlier run.
+    """
     query = f"""
-        SELECT id, extract(epoch FROM time)::float8, type, job, job_key, nodes, actor, message FROM events
+        SELECT id, extract(epoch FROM time)::float8, type,
+            coalesce((SELECT jobs.id FROM jobs WHERE key = job_key), job), job_key, nodes, actor, message
+        FROM events
         WHERE id > %(after)s AND id < %(before)s
         {"" if job_key is None else "AND job_key = %(job_key)s"}
         {"" if nodes is None else "AND nodes <> '{}' AND nodes && %(nodes)s::text[]"}

@@ -85,7 +85,7 @@ async def console_cost(stage):
 
 async def change_delay(stage):
     delays, committed = [], []
-    stop = stage.ledger.listen(lambda change: committed.append(time.perf_counter()))
+    stage.ledger.listen(lambda change: committed.append(time.perf_counter()))
     async with stage.stream(WatchJobs(sort="state", limit=60)) as windows:
         window = await until(windows)
         for _ in range(15):
@@ -95,7 +95,6 @@ async def change_delay(stage):
             await stage.move(job.key, JobState.HOLD if job.state is JobState.WAITING else JobState.SUSPENDED)
             window = await coming
             delays.append(1000 * (time.perf_counter() - committed[-1]))
-    stop()
     return statistics.median(delays)
 
 

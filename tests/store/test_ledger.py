@@ -90,3 +90,28 @@ async def test_memory_agrees_with_a_commit_whose_answer_was_lost(database, monke
         remembered = ledger.jobs
     async with running_ledger(database) as ledger:
         assert ledger.jobs == remembered and len(remembered) == 1 + lands
+
+
+async def test_each_waiter_gets_its_own_version_and_leaves_nothing(database):
+    async with running_ledger(database) as ledger:
+        job = await ledger.commit(add_job)
+        suspended, ended, abandoned = (
+            asyncio.create_task(ledger.wait_for(job.key, lambda job, state=state: job.state is state))
+            for state in (JobState.SUSPENDED, JobState.HOLD, JobState.HOLD)
+        )
+        await ledger.commit(lambda change: change.move_job(job, JobState.SUSPENDED, ""))
+        abandoned.cancel()
+        await ledger.commit(lambda change: change.move_job(job, JobState.ERROR, ""))
+        assert [(await suspended).state, (await ended).state] == [JobState.SUSPENDED, JobState.ERROR]
+        assert not ledger._waiters
+
+
+async def test_events_name_a_renamed_job_by_its_new_id(database):
+    async with running_ledger(database) as ledger:
+        job = await ledger.commit(add_job)
+        await ledger.commit(lambda change: (change.put_job(job, id="1~1"), change.event("OTHER", "")))
+    async with database.connection() as connection:
+        events = await records.read_events(
+            connection, job_key=None, nodes=None, after=0, before=9, limit=9, newest=False
+        )
+    assert [event.job for event in events] == ["1~1", None]
