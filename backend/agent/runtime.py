@@ -69,11 +69,11 @@ class Agent:
         """Runs in a thread, last added first, when the agent is stopped for good; not when it is replaced."""
         self._closers.append(closer)
 
-    def push(self, kind: str, body: object) -> None:
-        """Dropped while the server is away or behind."""
+    def push(self, kind: str, *bodies: object) -> None:
+        """In one write. Dropped while the server is away or behind."""
         link = self._greeted
-        if link and not link.congested:
-            link.send(encode({"push": kind, "body": body}))
+        if bodies and link and not link.congested:
+            link.send(b"".join([encode({"push": kind, "body": body}) for body in bodies]))
         if self.loop.is_current and (link or not self._link):
             self._put_off_beat()
 

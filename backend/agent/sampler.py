@@ -70,6 +70,8 @@ class Sampler:
         self._noted: deque[tuple[str, Values]] = deque()
         self._unsurveyed: deque[JobMeter] = deque()
         self._last_report: list[Minute] = []
+        self._paired = False
+        self._held: list[object] = []
         self._turn = 0
         self._surveyed = self._reported = 0
         spread = zlib.crc32(agent.node.encode()) / 2**32
@@ -162,8 +164,15 @@ class Sampler:
             further.append(self._noted.popleft())
         self._minutes.add((int(stamp), rows, further, loads), usage)
         # Last: it wakes the reader, which may take this CPU and leave its caches cold.
-        self._agent.push("tick", (round(stamp, 3), _milli(cores), mem, total, loads, jobs))
+        self._push((round(stamp, 3), _milli(cores), mem, total, loads, jobs), int(stamp))
         self._start_chores(int(stamp))
+
+    def _push(self, tick: object, second: int) -> None:
+        """Of paired ticks, half of a cluster's nodes hold back the even seconds', and half the odd ones'."""
+        ticks, self._held = [*self._held, tick], []
+        if self._paired and len(ticks) == 1 and (second + self._report_second) % 2:
+            ticks, self._held = [], ticks
+        self._agent.push("tick", *ticks)
 
     def _next_in_turn(self, meters: list[JobMeter]) -> list[JobMeter]:
         if len(meters) <= _DETAILS_PER_TICK:
@@ -222,6 +231,7 @@ class Sampler:
 
     def _hello(self, settings: SamplingSettings) -> dict[str, Any]:
         self._sensors.configure(settings["sensors"])
+        self._paired = settings.get("paired", False)
         return {"unsent": self._unsent(), "time": self._clock.now()}
 
     def _read_clock(self, call: Call, offset: float | None = None) -> dict[str, float]:

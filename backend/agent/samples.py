@@ -68,6 +68,7 @@ class SamplingSettings(TypedDict):
     """The `sampling` part of the settings in `hello`, answered by {"time": ..., "unsent": [Minute, ...]}."""
 
     sensors: list[SensorSettings]
+    paired: bool  # push two seconds' ticks in one write
 
 
 # A value is kept as the nearest of levels 1.9% apart, so it is off by under 1%. Level 0 is a gap and

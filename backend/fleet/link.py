@@ -16,10 +16,10 @@ from backend.fleet.pipe import Pipe
 from backend.model.errors import CorralError
 from backend.model.text import printable
 
-TICK_SECONDS = 0.25
+TICK_SECONDS = 0.5
 SILENCE_SECONDS = 4.0
-FRAMES_PER_TICK = 2000  # past either of these, the node waits for the next tick
-BYTES_PER_TICK = 16 << 20
+FRAMES_PER_TICK = 4000  # past either of these, the node waits for the next tick
+BYTES_PER_TICK = 32 << 20
 PUSHES_PER_TICK = 100  # the rest are dropped
 MAX_ERROR_TEXT = 4000
 

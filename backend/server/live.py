@@ -205,8 +205,10 @@ class JobLive:
         return ring
 
     def _judge(self) -> tuple[tuple[str, ...], str | None]:
-        if time.monotonic() - self._judged >= _JUDGE_EVERY:
-            self._judged, self._judgement = time.monotonic(), ((), None)
+        # Jobs take turns by their keys, or a filter on flags would judge them all in the same second.
+        turn = (time.monotonic() + self.job.key) // _JUDGE_EVERY
+        if turn != self._judged:
+            self._judged, self._judgement = turn, ((), None)
             since, now = flags.running_since(self.job), time.time()
             if since is not None and not self.stale:
                 end = int(now)

@@ -28,6 +28,7 @@ from backend.store.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
+PAIRED_ABOVE = 3000  # nodes; an SSH packet costs the server more than the samples in it
 _SWEEP_EVERY = 5.0
 _TIDY_EVERY = 60.0
 _SILENT = 10.0  # seconds after which what a node pushed is stored, in case it never reports it
@@ -137,7 +138,8 @@ class Telemetry:
                     "timeout": float(sensor.timeout),
                 }
                 for sensor in self._settings.config.sensors
-            ]
+            ],
+            "paired": len(self._ledger.nodes) > PAIRED_ABOVE,
         }
         return dict(settings)
 

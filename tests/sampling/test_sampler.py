@@ -23,7 +23,7 @@ class Listened(Agent):
     """What it would send goes to queues."""
 
     def __init__(self, folder):
-        self.handlers, self.greeters = {}, {}
+        self.handlers, self.greeters, self.writes = {}, {}, []
         self.sent = {kind: queue.Queue() for kind in ("tick", "samples", "sensor")}
         super().__init__("test", "n1", str(folder), str(folder))
         self.sampler = Sampler(self)
@@ -36,8 +36,10 @@ class Listened(Agent):
     def on_hello(self, part, greeter):
         self.greeters[part] = greeter
 
-    def push(self, kind, body):
-        self.sent[kind].put(body)
+    def push(self, kind, *bodies):
+        self.writes.append(len(bodies))
+        for body in bodies:
+            self.sent[kind].put(body)
 
     report = push
 
@@ -200,3 +202,12 @@ def test_faulty_sensors_are_reported_once_ended_and_harm_no_other(agents, tmp_pa
         )
     )
     assert agent.sent["sensor"].empty()
+
+
+def test_paired_ticks_come_two_to_a_write_and_none_is_left_out(agents):
+    agent = agents()
+    agent.greeters["sampling"]({"sensors": [], "paired": True})
+    wait_until(lambda: agent.writes.count(2) == 2)
+    ticks = list(agent.sent["tick"].queue)
+    assert agent.writes[agent.writes.index(2) - 1] == 0 and len(ticks) >= 4
+    assert [tick[0] for tick in ticks] == sorted({tick[0] for tick in ticks})

@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 
@@ -30,7 +30,7 @@ CPUS = 32
 MEMORY = 256 << 30
 PHASES = 20
 USAGE = {"cpu_user": 50.0, "cpu_system": 2.0, "mem_peak": 2 << 30}
-encode, decode = msgspec.json.encode, msgspec.json.decode
+encode_lines, decode = msgspec.json.Encoder().encode_lines, msgspec.json.decode
 
 
 @lru_cache(maxsize=4096)
@@ -52,7 +52,8 @@ class Node:
     def __init__(self, name, counts):
         self.name, self.counts = name, counts
         self.send = None
-        self.reporting = False
+        self.reporting = self.paired = False
+        self.ticks = []
         self.jobs = {}
         self.unreported = {}  # the first second of each label's samples that are not in a report yet
         self.spool = {}
@@ -68,8 +69,11 @@ class Node:
             load, mem = 900 + second * 7 % 100, (1 << 30) + (second % 60 << 20)
             jobs = [(label, load, mem, second % 10**6 * 950, 2 << 30) for label in self.jobs]
             body = (second + now % 1, load * len(jobs), mem * len(jobs), MEMORY, "j" * CPUS, jobs)
-            if self.send:
-                self.send({"push": "tick", "body": body})
+            self.ticks.append({"push": "tick", "body": body})
+            if not (self.paired and (second + self.spread) % 2):
+                if self.send:
+                    self.send(*self.ticks)
+                self.ticks = []
             if second % 60 == 2 + self.spread % 30:
                 self.report(list(self.unreported), until=second - second % 60)
 
@@ -87,6 +91,7 @@ class Node:
                 self.send(self.spool[seq])
 
     def hello(self, settings):
+        self.paired = settings["sampling"]["paired"]
         cpus = [
             {"cpu": n, "core": n, "socket": n // 16, "numa": n // 16, "mems": [n // 16]} for n in range(CPUS)
         ]
@@ -163,9 +168,9 @@ class Session(asyncssh.SSHServerSession):
             self._node.send, self._node.reporting = None, False
             self._counts["connected"] -= 1
 
-    def _send(self, frame):
+    def _send(self, *frames):
         if not self._channel.is_closing():
-            self._channel.write(encode(frame) + b"\n")
+            self._channel.write(encode_lines(frames))
 
     def _read_order(self):
         if self._buffer[self._launcher_size :].endswith(b"\n"):
@@ -203,15 +208,12 @@ async def _serve(folder):
         def session_requested(self):
             return Session(nodes, counts)
 
-    async def keep_ticking():
+    async def keep_ticking(phase):
+        late = 0.75 * phase / PHASES
         while True:
-            await asyncio.sleep(1 / PHASES)
-            now, phases = time.time(), defaultdict(list)
-            for node in nodes.values():
-                phases[node.spread % PHASES].append(node)
-            for phase, due in phases.items():
-                for node in due:
-                    node.tick(now - 0.75 * phase / PHASES)
+            await asyncio.sleep(1.001 - (time.time() - late) % 1)
+            for node in list(nodes.values())[phase::PHASES]:
+                node.tick(time.time() - late)
 
     listener = await asyncssh.listen(
         "127.0.0.1",
@@ -222,7 +224,7 @@ async def _serve(folder):
         encoding=None,
         line_editor=False,
     )
-    ticking = asyncio.create_task(keep_ticking())
+    ticking = asyncio.gather(*map(keep_ticking, range(PHASES)))
     print(listener.get_port(), flush=True)
     while order := (await asyncio.to_thread(sys.stdin.readline)).strip():
         if order == "flush":

@@ -11,6 +11,7 @@ from backend.api.jobs import JobRow, ListJobs, ShowJob, WatchGroups, WatchJobs
 from backend.model.errors import CorralError, UsageError
 from backend.model.filters import parse
 from backend.model.jobs import ENDED, Ask, Control, JobState, Usage
+from backend.server import views
 from backend.server.series import GAP, MEM
 from backend.server.views import ordering, orderings
 from backend.server.views.orderings import Spec
@@ -200,6 +201,21 @@ async def test_samples_move_rows_and_choose_jobs(stage):
     assert (window.rows[1].mem_fraction, window.rows[1].cpu, window.rows[3].mem) == (0.5, 1, None)
     assert keys(stage.views.select(ADMIN, "user:ana state:running node:n[1-4] mem>80% near-limit")) == [2]
     assert keys(stage.views.select(ADMIN, "-mem>80%")) == [1]
+
+
+async def test_on_a_large_cluster_shown_rows_follow_each_second_and_the_order_each_round(stage, monkeypatch):
+    monkeypatch.setattr(views, "JOBS_A_SECOND", 1)
+    await stage.put(*map(make_job, (1, 2, 3)))
+    request, in_order = WatchJobs(sort="mem", descending=True), []
+    for second in range(1, 7):
+        stage.sample("n1", {1: (1, G), 2: (1, 100 * G - second), 3: (1, 0)})
+        stage.tick()
+        rows = (await stage.first(request)).rows
+        assert next(row.mem for row in rows if row.key == 2) == 100 * G - second
+        in_order.append(stage.views._orderings.get(Spec(sort="mem", descending=True), ADMIN).moving)
+    assert 2 <= len({id(jobs) for jobs in in_order}) <= 3  # each sort makes a new list
+    await stage.move(2, TERMINATED)
+    assert 2 not in keys(await stage.first(request))
 
 
 async def test_rows_say_what_the_record_alone_does_not(stage):

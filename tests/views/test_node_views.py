@@ -112,7 +112,7 @@ async def test_the_summary_counts_and_says_what_needs_attention(stage):
 
 
 async def test_a_large_clusters_flags_are_all_counted(stage, monkeypatch):
-    monkeypatch.setattr(flagged, "ROUND", 3)
+    monkeypatch.setattr(flagged, "FEWEST", 3)
     await stage.put(*(make_job(key, control=Control(at_limit=True)) for key in range(1, 11)))
     await stage.first(WatchSummary(), where=lambda summary: summary.alerts[0].text.startswith("10 jobs"))
 

@@ -12,10 +12,14 @@ from backend.server.views.summary import Summaries
 from backend.store.change import Change
 from backend.store.ledger import Ledger
 
+NODES_A_SECOND, JOBS_A_SECOND = 2000, 20_000
+
 
 class Views:
     def __init__(self, rows: Rows, ledger: Ledger, telemetry: Telemetry, cluster: Cluster) -> None:
-        self.pulse = pulse = Pulse()
+        self.pulse = pulse = Pulse(
+            lambda: max(len(ledger.nodes) / NODES_A_SECOND, len(rows.on_nodes) / JOBS_A_SECOND)
+        )
         self._orderings = orderings = Orderings(rows, ledger, telemetry, cluster, pulse)
         jobs = JobViews(rows, ledger, telemetry, cluster, orderings, pulse)
         nodes = NodeViews(rows, ledger, telemetry, cluster, orderings, pulse, jobs.shown)

@@ -7,7 +7,8 @@ from backend.server.rows import Rows
 from backend.server.views.pulse import Pulse
 from backend.store.change import Change
 
-ROUND = 1000  # jobs looked at in one go
+FEWEST = 1000  # jobs looked at in one go
+MOST_GOES = 30  # to look at them all
 
 
 class Flagged:
@@ -36,8 +37,9 @@ class Flagged:
         if self._catching_up or self._tick != self._pulse.tick:
             self._tick = self._pulse.tick
             self._waiting = self._waiting or list(self._rows.on_nodes)
-            self._changed.update(self._waiting[-ROUND:])
-            del self._waiting[-ROUND:]
+            count = max(FEWEST, len(self._rows.on_nodes) // MOST_GOES)
+            self._changed.update(self._waiting[-count:])
+            del self._waiting[-count:]
             self._catching_up = self._catching_up and bool(self._waiting)
             if self._catching_up:
                 self._pulse.wake()

@@ -149,8 +149,8 @@ class JobViews:
         def look() -> list[GroupRow]:
             nonlocal used, used_at
             ordering = self._orderings.get(spec, call.caller)
-            if used_at != self._pulse.tick:
-                used, used_at = self._use_by(request.by, ordering.moving), self._pulse.tick
+            if used_at != self._pulse.round():
+                used, used_at = self._use_by(request.by, ordering.moving), self._pulse.round()
             groups: dict[str, GroupRow] = {}
             for (user, queue, state, size), count in ordering.kinds.items():
                 name = user if request.by == "user" else queue

@@ -83,9 +83,9 @@ class NodeViews:
     def table(self) -> dict[str, NodeRow]:
         """Every node's row, in natural order. It is the same object for as long as nothing changes."""
         nodes = self._ledger.nodes
-        if self._table_at != self._pulse.tick:
+        if self._table_at != self._pulse.round():
             self._table = {name: self._rows.node(nodes[name]) for name in sorted(nodes, key=_natural_key)}
-            self._table_at = self._pulse.tick
+            self._table_at = self._pulse.round()
         elif self._touched:
             self._table = self._table | {n: self._rows.node(nodes[n]) for n in self._touched if n in nodes}
         self._touched.clear()

@@ -25,7 +25,7 @@ class Ordering:
     """Two sorted lists, merged only for the rows that are shown.
 
     The values of a job that is not on nodes change by commits only, so the `still` list, which is the long
-    one, is never sorted again. If the filter or the order depends on samples, `moving` is, once a tick.
+    one, is never sorted again. If the filter or the order depends on samples, `moving` is, once a round.
     Both ascend. A descending order reads them backwards; either way, unknown values come last.
     """
 
@@ -52,7 +52,7 @@ class Ordering:
         self._sorted_by: dict[int, Any] = {}  # the values of `moving` when it was sorted
         self._kinds: Counter[Kind] | None = None
         self._pending: dict[int, tuple[Job | None, Job]] = {}
-        self._tick: int | None = None
+        self._round: int | None = None
 
     def __len__(self) -> int:
         return len(self.still) + len(self.moving)
@@ -64,7 +64,7 @@ class Ordering:
             self._pending[key] = (earlier[0] if earlier else change.jobs_before[key], job)
 
     def start_over(self) -> None:
-        self._tick = None
+        self._round = None
 
     def add_finished(self, jobs: Iterable[Job]) -> None:
         """From the database, which may be a commit ahead of memory or behind it."""
@@ -72,15 +72,15 @@ class Ordering:
         known = (self._finished, self._pending, self._ledger.jobs)
         self._pending |= {job.key: (None, job) for job in jobs if not any(job.key in keys for keys in known)}
 
-    def refresh(self, tick: int) -> None:
-        if self._tick is None or len(self._pending) > 100 + len(self._ledger.jobs) // 20:
+    def refresh(self, round: int) -> None:
+        if self._round is None or len(self._pending) > 100 + len(self._ledger.jobs) // 20:
             self._rebuild()
         else:
             if self._pending:
                 self._apply_pending()
-            if self._live and tick != self._tick:
+            if self._live and round != self._round:
                 self._sort_moving()
-        self._tick = tick
+        self._round = round
 
     @property
     def kinds(self) -> Counter[Kind]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from itertools import compress
+from itertools import compress, count
 from typing import NamedTuple
 
 from backend.clusters.base import Cluster
@@ -47,6 +47,7 @@ class Spec(NamedTuple):
 @dataclass
 class _Kept:
     ordering: Ordering
+    turn: int = field(default_factory=count(1).__next__)
     read_at: int = 0
     search: asyncio.Task[None] | None = None
     begun: asyncio.Event = field(default_factory=asyncio.Event)  # the search has its first results
@@ -114,7 +115,7 @@ class Orderings:
     def get(self, spec: Spec, caller: Caller) -> Ordering:
         """Up to date until the next `await`."""
         kept = self._keep(spec, caller)
-        kept.ordering.refresh(self._pulse.tick)
+        kept.ordering.refresh(self._pulse.round(kept.turn))
         return kept.ordering
 
     async def first_finished(self, spec: Spec, caller: Caller, patience: float) -> None:

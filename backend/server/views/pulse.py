@@ -1,6 +1,7 @@
 """When views look again: just after a commit, and once a second for samples."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
@@ -16,7 +17,9 @@ _HEAD_START = 0.003  # for the action that made the commit to reach its nodes
 
 
 class Pulse:
-    def __init__(self) -> None:
+    def __init__(self, load: Callable[[], float]) -> None:
+        """`load` is the cluster's size, as a multiple of what may be gone through each second."""
+        self._load = load
         self.tick = 0  # counts the seconds; what is derived from samples holds for one tick
         self.beat = 0  # counts the times that views were woken
         self._next = asyncio.Event()
@@ -31,6 +34,11 @@ class Pulse:
     def advance(self) -> None:
         self.tick += 1
         self._beat()
+
+    def round(self, turn: int = 0) -> int:
+        """Counts like `tick`, for work that goes through all jobs or nodes, but more slowly on a large
+        cluster. Each `turn` then has its own second, so that they do not stall the server together."""
+        return (self.tick + turn) // max(1, math.ceil(self._load()))
 
     def wake(self) -> None:
         if not self._due:
