@@ -179,7 +179,8 @@ class Launcher:
 
         self.forget_last_boot()
         code = self.order["code"] or self.install_code()
-        environment = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8"}
+        # glibc would give each thread a heap of its own, which it never gives back.
+        environment = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", "MALLOC_ARENA_MAX": "1"}
         with suppress(KeyError):
             account = pwd.getpwuid(os.geteuid())
             environment.update(HOME=account.pw_dir, USER=account.pw_name, LOGNAME=account.pw_name)

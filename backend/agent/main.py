@@ -66,6 +66,7 @@ def main() -> None:
 
 def _settle_in() -> None:
     """Sheds what it inherited from whoever started it, so that jobs do not inherit that in turn."""
+    os.environ.pop("MALLOC_ARENA_MAX", None)
     with open(os.devnull) as null:
         os.dup2(null.fileno(), 0)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])

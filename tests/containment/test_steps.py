@@ -1,7 +1,10 @@
 """Further steps of a job, and its terminal."""
 
 import base64
+import os
 import signal
+from contextlib import suppress
+from pathlib import Path
 
 from tests.containment.node import (
     MIB,
@@ -190,3 +193,22 @@ def test_a_terminal_closes_when_its_job_never_starts(node):
 def test_too_many_tasks_are_refused(node):
     job = node.job().prepare()
     assert "at most 1024 tasks" in refusal(job.exec("true", tasks=1025).result).message
+
+
+def test_a_forgotten_job_keeps_no_descriptor_open_in_the_agent(new_node):
+    """Neither a timer nor a cycle of references may hold it until Python next collects garbage."""
+    node = new_node()
+
+    def terminals_and_pipes():
+        found = set()
+        for fd in Path(f"/proc/{node.agent.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                found.add(os.readlink(fd))
+        return {target for target in found if "ptmx" in target or "pipe:" in target}
+
+    before = terminals_and_pipes()
+    job = node.job(mem=256 * MIB, time=600).prepare().start("sleep 600", output=None)
+    job.exec("sleep 1", time=600).result()
+    assert terminals_and_pipes() > before
+    node.tidy()
+    wait_until(lambda: terminals_and_pipes() <= before)

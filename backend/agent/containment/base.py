@@ -122,6 +122,8 @@ class Group:
         """Removes it once it is empty, leaves first."""
         if self.parent:
             self.parent.children.pop(self.name, None)
+        for group in list(self.walk()):
+            group.children.clear()
 
     def drift(self) -> list[str]:
         """What someone else has changed in it, in words."""

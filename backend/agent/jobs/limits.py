@@ -93,6 +93,9 @@ class Limiter:
         return Breach("mem", limit, peak)
 
     def close(self) -> None:
+        """Also lets go of its owner, which holds it in turn."""
+        self._limits = Limits(mem=None, vmem=None, time=None)
+        self._elapsed, self._on_breach = float, lambda breach: None
         self.run(False)
         self._replace_alarm(None)
 

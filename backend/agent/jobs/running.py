@@ -83,9 +83,10 @@ def _main_step(job: Job) -> Step:
 
 
 def _command_exited(job: Job) -> None:
-    task = job.steps[0].tasks[0]
-    if job.record.refusal or job.ending is not None:
+    main = job.steps.get(0)
+    if main is None or job.record.refusal or job.ending is not None:
         return
+    task = main.tasks[0]
     reason = job.explain_death()
     if job.terminal:
         job.terminal.finish(task.exit_status, reason)
@@ -185,7 +186,7 @@ def _exec_step(job: Job, number: int) -> ExecStep:
 
 def _see_out(job: Job, step: ExecStep, send: Send) -> None:
     loop = job.host.loop
-    loop.call_later(0.5, loop.in_thread, _survey, job, step)
+    step.next_survey = loop.call_later(0.5, loop.in_thread, _survey, job, step)
     try:
         step.follow(send, job.explain_death)
     finally:
@@ -215,11 +216,16 @@ def _count_command_apart(job: Job) -> None:
 
 def _survey(job: Job, step: Step) -> None:
     """Keeps tasks' peaks up to date: at each tick where only /proc knows them, otherwise once a minute."""
-    if job.ending is None and job.steps.get(step.number) is step:
-        for task in step.tasks.values():
-            task.survey()
-        loop = job.host.loop
-        loop.call_later(1.0 if job.counters.walks else _SURVEY_SECONDS, loop.in_thread, _survey, job, step)
+
+    def goes_on() -> bool:
+        return job.ending is None and job.steps.get(step.number) is step
+
+    for task in step.tasks.values() if goes_on() else ():
+        task.survey()
+    with job.lock:
+        if goes_on():
+            loop, delay = job.host.loop, 1.0 if job.counters.walks else _SURVEY_SECONDS
+            step.next_survey = loop.call_later(delay, loop.in_thread, _survey, job, step)
 
 
 def join(job: Job, pid: int) -> dict[str, str]:

@@ -268,6 +268,7 @@ class Jobs:
                 if self._jobs.get(job.id) is job:
                     job.record.delete()
                     del self._jobs[job.id]
+                    job.steps = {}  # they refer back to it, and would keep its terminal open
 
     def _watch_for_drift(self) -> None:
         def check() -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..containment.base import Group, wait_until
 from ..counters.base import Counters, Usage
+from ..loop import Timer
 from ..runtime import Refusal
 from .host import Host
 from .limits import Breach, Limiter
@@ -43,6 +44,7 @@ class Step:
             for rank in self.saved["tasks"]
         }
         self.reason = ""  # why corral killed it
+        self.next_survey: Timer | None = None
         self._host = host
 
     @property
@@ -77,6 +79,8 @@ class Step:
         return found
 
     def close(self) -> None:
+        if self.next_survey:
+            self.next_survey.cancel()
         for task in self.tasks.values():
             task.dismiss()
 
