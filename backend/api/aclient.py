@@ -19,6 +19,7 @@ class AsyncClient:
         self._writer = writer
         self._numbers = count(1)
         self._replies: dict[int, asyncio.Queue[wire.ServerFrame | None]] = {}
+        self._farewell: wire.ServerFrame | None = None  # why the server hung up
         self._reading = asyncio.create_task(self._read(reader))
 
     @classmethod
@@ -44,6 +45,8 @@ class AsyncClient:
         self, request: Request[Reply], inputs: AsyncIterable[object] | None = None
     ) -> AsyncGenerator[Reply]:
         """Closing the generator cancels the request."""
+        if self._farewell:
+            self._farewell.raise_error()
         if not self.connected:
             raise wire.connection_lost()
         decode = wire.reply_decoder(type(request)).decode
@@ -70,20 +73,17 @@ class AsyncClient:
                 await self._writer.drain()
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
-        farewell = None
         try:
             with suppress(OSError, DecodeError):
                 while (line := await reader.readline()).endswith(b"\n"):
                     reply = wire.read_server_frame(line)
                     if reply.id == 0:
-                        farewell = reply
-                    elif (
-                        replies := self._replies.get(reply.id)
-                        if reply.item
-                        else self._replies.pop(reply.id, None)
-                    ):
-                        replies.put_nowait(reply)
+                        self._farewell = reply
+                    elif reply.id in self._replies:
+                        self._replies[reply.id].put_nowait(reply)
+                        if not reply.item:
+                            del self._replies[reply.id]
         finally:
             self._writer.close()
             for replies in self._replies.values():
-                replies.put_nowait(farewell)
+                replies.put_nowait(self._farewell)

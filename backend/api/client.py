@@ -1,6 +1,7 @@
 """The blocking client. It imports little, because every command pays for that."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Self
 
 from backend.api.request import Reply, Request
@@ -35,11 +36,10 @@ class Client:
         decode = reply_decoder(type(request)).decode
         self._number += 1
         number = self._number
-        try:
-            if number > 1:  # in case its reader stopped early
-                self.socket.sendall(frame(id=number - 1, cancel=True) + request_frame(number, request))
-            else:
-                self.socket.sendall(request_frame(number, request))
+        cancel_last = frame(id=number - 1, cancel=True) if number > 1 else b""  # its reader may have stopped
+        with suppress(ConnectionError):  # a server that has hung up may have said why
+            self.socket.sendall(cancel_last + request_frame(number, request))
+        with suppress(ConnectionError):
             while (line := self._lines.readline()).endswith(b"\n"):
                 reply = read_server_frame(line)
                 if reply.id not in (number, 0):
@@ -47,8 +47,6 @@ class Client:
                 if not reply.item:
                     return reply.raise_error()
                 yield decode(reply.item)
-        except ConnectionError:
-            pass
         raise connection_lost()
 
     def feed(self, value: object) -> None:
