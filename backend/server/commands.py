@@ -1,6 +1,7 @@
 """Shell commands on a node or on the server, and `corral node exec`."""
 
 import asyncio
+import shlex
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -72,6 +73,15 @@ async def run_on_server(
     return finished.exit_status
 
 
+def _program_of(command: str) -> str:
+    """Everyone may read events, and arguments and variables may be secret."""
+    with suppress(ValueError):  # an open quote
+        for word in shlex.split(command):
+            if "=" not in word:
+                return word
+    return "a command"
+
+
 class NodeExec:
     def __init__(self, ledger: Ledger, fleet: Fleet, cluster: Cluster) -> None:
         self._ledger = ledger
@@ -88,13 +98,10 @@ class NodeExec:
             raise UsageError(f"give a command of at most {MAX_COMMAND:,} characters after --")
         if not 0 < request.timeout <= MAX_TIMEOUT:
             raise UsageError("the time-out must be above 0 and at most 7 days")
-        # Everyone may read events, and arguments may be secret. Repairs must work without the database.
-        program = next(word for word in (*command.split(), "a command") if "=" not in word)
-        with suppress(CorralError):
+        said = f"ran {_program_of(command)}"
+        with suppress(CorralError):  # repairs must work without the database
             await self._ledger.commit(
-                lambda change: change.event(
-                    "NODE_EXEC", f"ran {program}", nodes=nodes, actor=call.caller.name
-                )
+                lambda change: change.event("NODE_EXEC", said, nodes=nodes, actor=call.caller.name)
             )
         room = min(OUTPUT_A_NODE, OUTPUT_IN_ALL // max(1, len(nodes)))
         running = Background()

@@ -156,6 +156,11 @@ def test_node_exec_groups_output_and_bounds_time_and_size(site):
     assert len(flood) < 4_200_000 and "output cut" in flood
 
 
+def test_node_exec_logs_the_program_without_its_arguments_or_variables(site):
+    site.cli("node", "exec", "local1", "--", "PASSWORD='two words' echo third")
+    assert [e["message"] for e in site.corral.events() if e["type"] == "NODE_EXEC"][-1] == "ran echo"
+
+
 AUTO = '[healing]\nauto = true\ndelay = "0.1s"\nbackoff = "0.1s"\n'
 
 
