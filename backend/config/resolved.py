@@ -16,7 +16,7 @@ _NAMED_SECRET = re.compile(
     rf"({_SECRET_NAME}\w*\s*=\s*|--[\w-]*{_SECRET_NAME}\s+|\bipmitool\b[^;&|\n]*?\s-P\s*){_WORD}"
 )
 _SECRET_HEADER = re.compile(rf"""((?:(?i:authorization)|-{_SECRET_NAME}):\s*)[^"'\n]+""")
-_PASSWORD_IN_URL = re.compile(r"(://[^:/\s]*:)\S*(@)")
+_PASSWORD_IN_URL = re.compile(r"(://[^:/\s]*:).*(@)", re.DOTALL)
 _HTTP_URL = re.compile(r"""(https?://)(?:[^\s/]*@)?([^\s/?#"']+)[^\s"']*""", re.IGNORECASE)
 
 

@@ -1,5 +1,6 @@
 """Past a limit the refusal is clear, and the server goes on."""
 
+import asyncio
 import json
 import socket
 from contextlib import ExitStack, suppress
@@ -8,8 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backend.api.jobs import Submit
-from backend.api.nodes import ListNodes
+from backend.api.aclient import AsyncClient
+from backend.api.health import ExecOnNodes
+from backend.api.history import ShowGraphs
+from backend.api.jobs import ActOnJobs, JobAction, ListJobs, SearchOutput, Submit, WatchJobs
+from backend.api.nodes import ActOnNodes, ListNodes, NodeAction, WatchNodes
 from backend.api.server import Hello, ListEvents, PostEvent
 from backend.api.wire import MAX_REQUEST_BYTES, connect, frame
 from backend.model.errors import CorralError
@@ -101,11 +105,42 @@ def test_a_connection_has_a_limit_of_requests(site):
     assert answer["id"] == MAX_REQUESTS + 1 and f"at most {MAX_REQUESTS}" in answer["error"]
 
 
-def test_names_and_node_sets_have_limits(site):
-    with pytest.raises(CorralError, match="at most 256"):
-        site.one(Submit(launch=launch("true", site.work), name="x" * 257))
-    with pytest.raises(CorralError, match="more than 100,000 nodes"):
-        site.one(ListNodes(nodes="n[1-999999999]"))
+PAST_A_LIMIT = {
+    "at most 256 characters": Submit(launch=launch("true", "/"), name="x" * 257),
+    "a path 4095": Submit(launch=launch("true", "/"), output="x" * 4096),
+    "more than 100,000 nodes": ListNodes(nodes="n[1-999999999]"),
+    "at most 1,048,576 characters": ListEvents(node="n1," * 400_000),
+    "at most 8,192 characters": ListJobs(filter="x" * 8193),
+    "at most 32 terms": ListJobs(filter="x " * 33),
+    "and 32 terms": WatchNodes(filter="x " * 33),
+    "at most 200,000": ActOnJobs(action=JobAction(verb="hold"), ids=["9"] * 200_001),
+    "a reason has at most 1,000": ActOnNodes(
+        action=NodeAction(verb="drain", reason="x" * 1001), nodes="local1"
+    ),
+    "1 to 1,000 characters": SearchOutput(id="1", text="x" * 1001, offset=0),
+    "at most 100,000 characters": ExecOnNodes(nodes="local1", command=[":" * 100_001]),
+    "1 to 4000 points": ShowGraphs(node="local1", points=4001),
+    "at most 16 metrics": ShowGraphs(node="local1", metrics=("cpu",) * 17),
+    "at most 2,000 rows": WatchJobs(limit=2001),
+}
+
+
+@pytest.mark.parametrize("limit", PAST_A_LIMIT)
+def test_a_request_past_a_limit_is_refused_with_its_value(site, limit):
+    with site.corral.client() as client:
+        with pytest.raises(CorralError, match=limit):
+            client.call(PAST_A_LIMIT[limit])
+        assert client.call(Hello()).admin
+
+
+async def test_a_client_that_was_turned_away_before_it_asked_says_why():
+    ours, servers = socket.socketpair()
+    with servers:
+        servers.sendall(frame(id=0, error="too many connections"))
+    client = AsyncClient(*await asyncio.open_unix_connection(sock=ours))
+    await client.wait_closed()
+    with pytest.raises(CorralError, match="too many connections"):
+        await client.call(Hello())
 
 
 def test_a_client_that_reads_nothing_holds_up_nobody_and_misses_nothing(site):

@@ -1,15 +1,22 @@
 """What real unprivileged users can and cannot do on root's server."""
 
 import grp
+import json
 import os
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
+from msgspec import to_builtins
 
+from backend.api.jobs import Attach, ReadOutput, SearchOutput, Submit
+from backend.api.wire import frame
+from backend.server.listener import MAX_CONNECTIONS
+from console.cli.lifecycle import status_of
 from tests.support.corral import Corral
-from tests.support.driver import Driver
+from tests.support.driver import Driver, launch
+from tests.support.inboxes import web_server
 from tests.support.users import ANA, BEN, as_user
 from tests.support.waiting import wait_until
 
@@ -56,6 +63,72 @@ def refused(site, user, *words):
 def test_nobody_touches_anothers_job(site, anas, words):
     assert "admin" in refused(site, BEN, *words.replace("ID", anas).split())
     assert site.job(anas)["state"] == "Running"
+
+
+def first_answer(site, user, request):
+    """To a request that no command would send."""
+    with site.popen("relay", user=user, stdin=subprocess.PIPE, text=False) as relay:
+        relay.stdin.write(frame(id=1, request=request))
+        relay.stdin.flush()
+        return json.loads(relay.stdout.readline())
+
+
+def test_nobody_reads_searches_or_types_into_anothers_job(site, anas):
+    for request in (
+        ReadOutput(id=anas, follow=True),
+        SearchOutput(id=anas, text=SECRET, offset=0),
+        Attach(id=anas, size=(24, 80)),
+    ):
+        assert "admin" in first_answer(site, BEN, request)["error"]
+
+
+def test_a_request_cannot_name_another_user(site):
+    claim = {"uid": 0, "gid": 0, "user": "root", "admin": True}
+    request = to_builtins(Submit(launch=launch("id -u; id -g", site.work))) | claim
+    request |= {"launch": request["launch"] | claim, "ask": claim}
+    id = site.wait(first_answer(site, BEN, request)["item"]["id"])["id"]
+    assert (site.work / f"corral-{id}.out").read_text().split() == [str(BEN), str(BEN)]
+
+
+HOLD_CONNECTIONS = """
+import select, sys
+from backend.api.client import Client
+from backend.api.server import Hello
+from backend.config.home import Home
+from backend.model.errors import CorralError
+held = [Client(Home.own()) for _ in range(int(sys.argv[1]))]
+for client in held:
+    client.call(Hello())
+late = Client(Home.own())
+select.select([late.socket], [], [])  # the refusal has come before it asks
+try:
+    late.call(Hello())
+except CorralError as error:
+    print(error, flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_user_with_too_many_connections_is_told_and_shuts_nobody_else_out(site, installed):
+    program = [installed.with_name("python"), "-c", HOLD_CONNECTIONS]
+    with site.popen(MAX_CONNECTIONS, program=program, user=BEN, stdin=subprocess.PIPE) as holder:
+        assert f"{MAX_CONNECTIONS} connections" in holder.stdout.readline()
+        assert f"{MAX_CONNECTIONS} connections" in refused(site, BEN, "jobs")
+        site.cli("jobs", user=ANA)
+    wait_until(lambda: site.cli("jobs", user=BEN, status=None).returncode == 0)
+
+
+def test_only_admins_submit_to_a_full_cluster(installed):
+    small = "import backend.clusters.native.admission as a; a.MAX_UNFINISHED = 1; import console.cli.__main__"
+    with (
+        Corral(program=[installed]) as site,
+        site.popen("serve", program=[installed.with_name("python"), "-c", small]),
+    ):
+        wait_until(lambda: status_of(site.home))
+        site.run("--hold", "--", "true", user=ANA)
+        assert "1 unfinished job" in refused(site, BEN, "run", "--", "true")
+        site.run("--hold", "--", "true")
+        site.down("--all")
 
 
 def test_a_filter_reaches_only_ones_own_jobs(site, anas):
@@ -178,3 +251,19 @@ def test_taking_the_admin_group_away_takes_effect_on_reload(site, anas):
         os.kill(site.json("status")["server_pid"], signal.SIGHUP)
         follower.communicate(timeout=45)
     assert "admin" in refused(site, ADMIN, "suspend", anas)
+
+
+def test_the_sites_secrets_are_in_no_log_event_or_process_list(installed, dsn):
+    with web_server() as web:
+        web.status = 500
+        config = f"[database]\ndsn = {f'{dsn} password={SECRET}'!r}\n"
+        config += f"[notify]\nwebhook = '{web.url}/{SECRET}'\ngather = '0.1s'\n"
+        with Corral(config, program=[installed]) as site:
+            site.up().cli("node", "state", "local", "Suspected")
+            wait_until(lambda: "NOTIFICATION_FAILED" in Driver(site).types())
+            commands = ("events", "status", "doctor", "config check", "--json config check")
+            said = [site.cli(*words.split(), status=None) for words in commands]
+            assert SECRET not in site.log() + "".join(done.stdout + done.stderr for done in said)
+            server = site.json("status")["server_pid"]
+            listing = subprocess.check_output(["ps", "eww", "--pid", str(server), "--ppid", str(server)])
+            assert b"serve" in listing and SECRET.encode() not in listing
