@@ -7,6 +7,8 @@ from msgspec import Struct
 from backend.api.request import Request
 from backend.model.events import Event
 
+AGENTS_LEFT = "agents may be left"  # starts the line of a Shutdown that did not reach every node
+
 
 class Session(Struct, kw_only=True):
     """`refusals` maps each action that this caller cannot take here to the reason.

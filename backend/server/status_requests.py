@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from backend import __version__
-from backend.api.server import Hello, Session, ShowStatus, Shutdown, Status
+from backend.api.server import AGENTS_LEFT, Hello, Session, ShowStatus, Shutdown, Status
 from backend.clusters.base import Cluster
 from backend.clusters.detect import detect
 from backend.config.home import Home
@@ -86,5 +86,5 @@ class StatusRequests:
         asyncio.get_running_loop().call_later(0.01, self._stop)  # after the answer has left
         if failures:
             reason = next(iter(failures.values()))
-            yield f"agents may be left on {fold(failures)}: {reason}"
+            yield f"{AGENTS_LEFT} on {fold(failures)}: {reason}"
         yield "stopping the server"

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from backend.api.client import Client
-from backend.api.server import ShowStatus, Shutdown, Status
+from backend.api.server import AGENTS_LEFT, ShowStatus, Shutdown, Status
 from backend.api.wire import ServerAway
 from backend.config.choices import NO_CHOICES, Choices
 from backend.config.home import Home
@@ -86,7 +86,7 @@ def stop_server(home: Home, everything: bool, tell: Callable[[str], None]) -> bo
     left = None
     with suppress(ServerAway), Client(home) as client:
         for line in client.stream(Shutdown(all=everything)):
-            if line.startswith("agents may be left"):
+            if line.startswith(AGENTS_LEFT):
                 left = line
             else:
                 tell(line)
