@@ -100,7 +100,7 @@ def restore(config: Config, home: Home, file: Path) -> str:
             refuse_newer(manifest.migrations, str(file))
             asyncio.run(_load(config, home, archive, manifest))
     except OSError as error:
-        raise CorralError(f"cannot read {file}: {error.strerror}; nothing was changed") from error
+        raise CorralError(f"cannot read {file}: {error.strerror or error}; nothing was changed") from error
     except _DAMAGE as error:
         raise CorralError(f"{file} is not a corral backup, or is damaged; nothing was changed") from error
     return f"Restored the database from {file}"
