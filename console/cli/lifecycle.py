@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from backend.agent.procfs import is_running
 from backend.api.client import Client
 from backend.api.server import AGENTS_LEFT, ShowStatus, Shutdown, Status
 from backend.api.wire import ServerAway
@@ -91,7 +92,7 @@ def stop_server(home: Home, everything: bool, tell: Callable[[str], None]) -> bo
             else:
                 tell(line)
     deadline = time.monotonic() + STOP_SECONDS
-    while _is_running(status.server_pid):
+    while is_running(status.server_pid):
         if time.monotonic() > deadline:
             raise CorralError(f"the server (pid {status.server_pid}) has not stopped; see {home.logs}")
         time.sleep(POLL_SECONDS)
@@ -105,10 +106,3 @@ def stop_everything(home: Home, config: Path | None, tell: Callable[[str], None]
     if not status_of(home):
         start_server(home, config)
     stop_server(home, True, tell)
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
-    except OSError:
-        return False

@@ -11,9 +11,9 @@ import pytest
 
 from backend.agent.bootstrap import agent_name
 from backend.agent.log import LOG_LIMIT
+from backend.agent.procfs import is_running
 from tests.fleet.parts import PUPPET, other_version
 from tests.support.agent import LocalAgent, Refused
-from tests.support.leftovers import is_running
 from tests.support.waiting import wait_until
 
 

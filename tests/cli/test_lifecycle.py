@@ -8,8 +8,9 @@ import subprocess
 
 import pytest
 
+from backend.agent.procfs import is_running
 from tests.support.corral import ROOT, Corral
-from tests.support.leftovers import is_running, processes_of
+from tests.support.leftovers import processes_of
 from tests.support.sshd import SshNodes, needs_sshd
 from tests.support.users import ANA, BEN
 from tests.support.waiting import PATIENCE, wait_until

@@ -66,11 +66,6 @@ def allowed_cpus(pid):
     return sorted(os.sched_getaffinity(pid))
 
 
-def alive(pid):
-    process = procfs.read_process(pid)
-    return bool(process and not process.dead)
-
-
 class Node:
     """`folder` must be one that every user can reach."""
 

@@ -9,7 +9,8 @@ import pytest
 from backend.agent import procfs
 from backend.agent.jobs.keepers import Keeper
 from backend.agent.jobs.record import Record
-from tests.containment.node import MIB, UNTIL_RELEASED, alive, holding, refusal
+from backend.agent.procfs import is_running
+from tests.containment.node import MIB, UNTIL_RELEASED, holding, refusal
 from tests.support.waiting import wait_until
 
 
@@ -18,7 +19,7 @@ def test_a_job_that_ends_while_there_is_no_agent_keeps_its_status(node):
     (pid,) = job.printed_pids(1)
     node.agent.kill()
     job.release()
-    wait_until(lambda: not alive(pid))
+    wait_until(lambda: not is_running(pid))
     assert node.agent.connect()["jobs"]["jobs"][job.id]["started"]
     assert job.report()["exit_status"] == 42
     ended = job.end("a note")
@@ -37,7 +38,7 @@ def test_an_adopted_job_stays_frozen_and_keeps_its_orphans_and_its_limits(node):
     job.release()
     job.call("thaw")
     assert job.report()["event"] == "MEMORY_LIMIT"
-    wait_until(lambda: not alive(orphan))
+    wait_until(lambda: not is_running(orphan))
 
 
 def test_a_new_agent_enforces_the_walltime_that_ran_out_meanwhile(node):
@@ -53,7 +54,7 @@ def test_a_job_that_ended_in_time_is_not_killed_by_an_agent_that_comes_late(node
     node.agent.kill()
     for job in jobs:
         job.release()
-    wait_until(lambda: not any(map(alive, pids)))
+    wait_until(lambda: not any(map(is_running, pids)))
     for job in jobs:  # as if the agent had been away for an hour
         record = Record.load(f"{node.agent.folder}/jobs/{job.id}")
         record.running_since -= 3600
@@ -70,7 +71,7 @@ def test_a_kill_by_the_kernel_while_there_is_no_agent_is_explained(cgroup_node):
     (pid,) = job.printed_pids(1)
     cgroup_node.agent.kill()
     job.release()
-    wait_until(lambda: not alive(pid))
+    wait_until(lambda: not is_running(pid))
     cgroup_node.agent.connect()
     assert job.report()["event"] == "MEMORY_LIMIT"
 
@@ -83,7 +84,7 @@ def test_a_job_outlives_its_keeper_and_the_spawner(node):
         os.kill(keeper, signal.SIGKILL)
     wait_until(lambda: not node.keepers())
     assert node.run("echo fine").finish() == "fine\n"
-    assert alive(pid)
+    assert is_running(pid)
     job.release()
     report = job.report()
     assert (report["what"], report["exit_status"]) == ("exited", None)
@@ -104,9 +105,9 @@ def test_stale_cgroups_go_idle_ones_stay_and_unknown_work_is_only_reported(cgrou
     assert (stale.cgroup("freezer").exists(), idle.cgroup("freezer").exists()) == (False, True)
     assert len(os.listdir(node.tmp)) == 2
     assert refusal(unknown.prepare).event == "CPUSET_ERROR"
-    assert alive(pid)
+    assert is_running(pid)
     assert unknown.end()["failures"] == []
-    assert not alive(pid)
+    assert not is_running(pid)
 
 
 def test_a_change_of_driver_waits_until_no_job_is_left(cgroup_node):
@@ -158,7 +159,7 @@ def test_a_start_that_died_with_its_agent_runs_once_when_asked_again(node):
     wait_until(lambda: os.path.exists(f"{node.agent.folder}/jobs/{job.id}/0.0.sock"))
     node.agent.kill()
     os.kill(spawner, signal.SIGKILL)
-    wait_until(lambda: not alive(spawner))
+    wait_until(lambda: not is_running(spawner))
     assert not node.agent.connect()["jobs"]["jobs"][job.id]["started"]
     node.agent.call("start", **request)
     assert job.report()["exit_status"] == 0

@@ -8,8 +8,9 @@ import pytest
 
 from backend.agent import procfs
 from backend.agent.containment.cgroups import pids_beneath
+from backend.agent.procfs import is_running
 from tests.containment.hung_mount import hung_mount
-from tests.containment.node import FORK_STORM, UNTIL_RELEASED, alive, python, refusal
+from tests.containment.node import FORK_STORM, UNTIL_RELEASED, python, refusal
 from tests.support.waiting import wait_until
 
 ESCAPERS = """
@@ -69,7 +70,7 @@ def test_ending_thaws_a_cgroup_that_the_job_froze_inside_itself(cgroup_node):
     (inner / file).write_text(value)
     job.call("freeze")
     assert job.end()["failures"] == []
-    assert not alive(pid)
+    assert not is_running(pid)
 
 
 def test_a_fork_storm_is_capped_and_killed(cgroup_node):
@@ -81,7 +82,7 @@ def test_a_fork_storm_is_capped_and_killed(cgroup_node):
     pids = pids_beneath(str(job.cgroup("freezer")))
     job.call("thaw")
     assert job.end()["failures"] == []
-    assert not any(map(alive, pids))
+    assert not any(map(is_running, pids))
 
 
 def test_a_process_that_keeps_changing_its_pid_is_frozen_and_killed(node):
@@ -127,7 +128,7 @@ def test_ending_one_job_spares_the_same_users_others(node):
         spared = [*second.printed_pids(3), outsider.pid]
         first.printed_pids(3)
         first.end()
-        assert all(map(alive, spared))
+        assert all(map(is_running, spared))
         outsider.kill()
 
 
@@ -149,7 +150,7 @@ def test_a_stuck_process_fails_the_freeze_then_the_clean_up_and_goes_when_it_can
         assert job.id not in node.inventory()
         assert "has ended" in refusal(job.prepare).message
     wait_until(lambda: not os.listdir(f"{node.agent.folder}/jobs"))
-    assert not alive(stuck)
+    assert not is_running(stuck)
 
 
 def test_a_launch_that_hangs_holds_up_nothing_else(node):

@@ -7,7 +7,8 @@ import stat
 
 import pytest
 
-from tests.containment.node import STRANGER, alive, python, refusal
+from backend.agent.procfs import is_running
+from tests.containment.node import STRANGER, python, refusal
 from tests.support.waiting import wait_until
 
 
@@ -149,7 +150,7 @@ def test_what_a_command_leaves_behind_dies_without_the_server(node):
     job = node.run("setsid sleep 600 & echo $!")
     (pid,) = job.printed_pids(1)
     job.finish()
-    wait_until(lambda: not alive(pid))
+    wait_until(lambda: not is_running(pid))
 
 
 def test_tmpdir_goes_with_the_job_and_nothing_else_does(node):

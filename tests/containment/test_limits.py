@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.containment.node import MIB, UNTIL_RELEASED, alive, holding, python, refusal, text_of
+from backend.agent.procfs import is_running
+from tests.containment.node import MIB, UNTIL_RELEASED, holding, python, refusal, text_of
 from tests.support.waiting import wait_until
 
 GROWING = """
@@ -40,7 +41,7 @@ def test_over_its_memory_the_whole_job_dies_and_says_why(node):
     assert (report["what"], report["event"]) == ("killed", "MEMORY_LIMIT")
     peak = re.fullmatch(r"memory limit of 48 MiB reached on n1 \(peak ([\d.]+) MiB\)", report["message"])
     assert 40 < float(peak[1]) < 130
-    wait_until(lambda: not alive(bystander))
+    wait_until(lambda: not is_running(bystander))
     assert job.end(report["message"])["exit_status"] == 137
     assert job.text().count(f"corral: job killed: {report['message']}\n") == 1
 
@@ -107,7 +108,7 @@ def test_warn_raises_one_event_for_each_limit_and_the_job_goes_on(node):
     node.inventory()  # by the answer, the agent has seen the reports acknowledged
     node.agent.restart()
     assert_quiet(job)
-    assert alive(int(pid))
+    assert is_running(int(pid))
     assert job.text().count("corral: warning: ") == 2
 
 
@@ -161,7 +162,7 @@ def test_a_limit_below_the_use_is_refused_and_one_above_it_holds(node, on_limit)
     )
     for limit in (256, 512, None, 64):
         job.set(mem=limit and limit * MIB)
-    assert alive(pid)
+    assert is_running(pid)
     job.release()
     assert "memory limit of 64 MiB" in job.report()["message"]
 
@@ -234,7 +235,7 @@ def test_another_node_of_the_job_only_stops_at_the_walltime_until_it_is_told(nod
     assert time.monotonic() - began > 1.1
     assert node.inventory()[job.id]["overdue"] and job.frozen_in_kernel([pid])
     job.call("set_clock", ran=0, release=True)
-    assert job.report()["what"] == "overdue" and alive(pid)
+    assert job.report()["what"] == "overdue" and is_running(pid)
     job.call("expire")
     report = job.report()
     assert (report["what"], report["event"]) == ("killed", "WALLTIME")
@@ -290,7 +291,7 @@ def test_limits_hold_while_the_server_is_away(node):
     (pid,) = job.printed_pids(1)
     node.agent.disconnect()
     job.release()
-    wait_until(lambda: not alive(pid))
+    wait_until(lambda: not is_running(pid))
     node.agent.connect()
     assert job.report()["event"] == "MEMORY_LIMIT"
 

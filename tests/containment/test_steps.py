@@ -6,16 +6,8 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from tests.containment.node import (
-    MIB,
-    STRANGER,
-    UNTIL_RELEASED,
-    alive,
-    allowed_cpus,
-    holding,
-    refusal,
-    text_of,
-)
+from backend.agent.procfs import is_running
+from tests.containment.node import MIB, STRANGER, UNTIL_RELEASED, allowed_cpus, holding, refusal, text_of
 from tests.support.waiting import wait_until
 
 
@@ -50,7 +42,7 @@ def test_no_output_is_lost_and_nothing_outlives_the_step(node):
     job = node.job().prepare()
     pid, *numbers = text_of(job.exec("setsid sleep 600 & echo $!; seq 100000")).split()
     assert numbers == [str(number) for number in range(1, 100001)]
-    assert not alive(int(pid))
+    assert not is_running(int(pid))
 
 
 def test_a_step_runs_as_the_jobs_user(node, root):
@@ -105,7 +97,7 @@ def test_cancelling_kills_a_step_and_losing_the_server_or_the_agent_does_not(nod
     pid, _ = first_pid(cancelled), first_pid(kept)
     cancelled.cancel()
     cancelled.result()
-    assert not alive(pid)
+    assert not is_running(pid)
     node.agent.connect()
     node.agent.restart()
     job.release()

@@ -6,10 +6,10 @@ import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from backend.agent.procfs import is_running
 from backend.api.jobs import WatchJobs
 from backend.api.server import ListEvents, ShowStatus, WatchSummary
 from backend.api.wire import connect, request_frame
-from tests.support.leftovers import is_running
 from tests.support.waiting import wait_until
 
 

@@ -6,11 +6,11 @@ import signal
 
 import pytest
 
+from backend.agent.procfs import is_running
 from backend.fleet.fleet import AgentRefusal, AgentTimeout, Unreachable
 from backend.model.errors import CorralError
 from tests.fleet.harness import NotingFleet
 from tests.fleet.parts import other_version
-from tests.support.leftovers import is_running
 from tests.support.waiting import eventually
 
 

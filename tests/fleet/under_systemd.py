@@ -6,7 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.containment.node import MIB, UNTIL_RELEASED, Node, alive, allowed_cpus
+from backend.agent.procfs import is_running
+from tests.containment.node import MIB, UNTIL_RELEASED, Node, allowed_cpus
 from tests.fleet.parts import other_version
 from tests.support.waiting import wait_until
 
@@ -64,7 +65,7 @@ def main(who):
         job.call("freeze")
 
         def assert_undisturbed(by):
-            assert alive(pid) and job.frozen_in_kernel([pid]) and allowed_cpus(pid) == [1], by
+            assert is_running(pid) and job.frozen_in_kernel([pid]) and allowed_cpus(pid) == [1], by
             assert Path(f"/proc/{pid}/cgroup").read_text() == placed and idle.cgroup("").is_dir(), by
             assert int((job.cgroup("") / "memory.max").read_text()) < 128 * MIB, by
             print("undisturbed by", by, flush=True)

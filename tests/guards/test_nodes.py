@@ -3,8 +3,8 @@
 import os
 import signal
 
+from backend.agent.procfs import is_running
 from backend.agent.spool import Spool
-from tests.containment.node import alive
 from tests.support.driver import local_cluster
 from tests.support.waiting import wait_until
 
@@ -15,7 +15,7 @@ def test_what_a_node_reports_of_anothers_job_changes_nothing():
         agent = site.corral.json("status")["agent_pids"]["local2"]
         site.corral.down()
         os.kill(agent, signal.SIGKILL)
-        wait_until(lambda: not alive(agent))
+        wait_until(lambda: not is_running(agent))
         (folder,) = site.corral.home.agents.glob("**/*-local2/agent.log")
         spool = Spool(str(folder.with_name("spool")), "job")
         for what in ("notice", "overdue", "paused", "killed", "exited"):

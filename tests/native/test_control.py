@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from backend.agent.procfs import is_running
 from backend.api.jobs import ActOnJobs, Exec, JobAction
 from backend.model.errors import CorralError
 from tests.support.driver import is_frozen, launch, local_cluster
-from tests.support.leftovers import is_running
 from tests.support.waiting import wait_until
 
 MIB = 1 << 20

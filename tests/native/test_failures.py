@@ -2,13 +2,13 @@
 
 import pytest
 
+from backend.agent.procfs import is_running
 from backend.api.jobs import Submit
 from backend.api.nodes import SetQueues
 from backend.model.errors import CorralError
 from backend.model.jobs import Launch
 from backend.model.rules import EVENT_TYPES
 from tests.support.driver import is_frozen, local_cluster
-from tests.support.leftovers import is_running
 from tests.support.waiting import wait_until
 
 # Each hook runs the file of its name, once, if a test has left one.

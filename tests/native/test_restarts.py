@@ -3,10 +3,11 @@ import signal
 
 import pytest
 
+from backend.agent.procfs import is_running
 from backend.model.jobs import JobState
 from tests.support.driver import is_frozen, local_cluster
 from tests.support.ledgers import running_ledger
-from tests.support.leftovers import is_running, job_folders_of
+from tests.support.leftovers import job_folders_of
 from tests.support.waiting import wait_until
 
 GATED = "echo ran >> runs; until test -e go; do sleep 0.05; done; exit 5"

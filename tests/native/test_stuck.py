@@ -2,10 +2,10 @@
 
 import pytest
 
+from backend.agent.procfs import is_running
 from backend.api.jobs import Submit
 from tests.containment.hung_mount import hung_mount
 from tests.support.driver import is_frozen, launch, local_cluster
-from tests.support.leftovers import is_running
 from tests.support.waiting import wait_until
 
 CONFIG = '[jobs]\nfreeze_timeout = "1s"\ncleanup_timeout = "1s"\nlaunch_timeout = "3s"\n'

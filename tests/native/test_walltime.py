@@ -2,8 +2,8 @@
 
 import pytest
 
+from backend.agent.procfs import is_running
 from tests.support.driver import is_frozen, local_cluster
-from tests.support.leftovers import is_running
 from tests.support.waiting import wait_until
 
 GROW = "until test -e go; do sleep 0.05; done; head -c 100M /dev/zero | sort -S 200M | (sleep 2; wc)"

@@ -4,13 +4,14 @@ import os
 import tempfile
 from pathlib import Path
 
+from backend.agent.procfs import is_running
 from backend.api.client import Client
 from backend.api.health import HealNodes
 from backend.api.jobs import ListJobs, ListProcesses
 from backend.api.nodes import ListNodes
 from backend.api.server import ShowStatus
 from backend.config.home import Home
-from tests.support.leftovers import cgroups_of, is_running, processes_of
+from tests.support.leftovers import cgroups_of, processes_of
 from tests.support.terminal import Terminal
 from tests.support.waiting import wait_until
 

@@ -7,12 +7,6 @@ from pathlib import Path
 from backend.agent.jobs.workspace import Workspaces
 
 
-def is_running(pid):
-    with suppress(OSError):
-        return not Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
-    return False
-
-
 def processes_of(folder):
     """The command lines, by pid, of processes that name `folder` or run in it."""
     found = {}
