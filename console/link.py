@@ -59,7 +59,8 @@ class Link:
         """Greets the server each second: one that hangs, or a link that is cut, closes nothing."""
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._doubted.wait(), RETRY_SECONDS)
+                async with asyncio.timeout(RETRY_SECONDS):
+                    await self._doubted.wait()
             self._doubted.clear()
             before = (self.trouble, self.session)
             self.trouble = await self._greet()

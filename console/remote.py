@@ -53,7 +53,8 @@ class Remote:
             except ServerAway as error:
                 client.close()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(ssh.wait(), 2)
+                    async with asyncio.timeout(2):
+                        await ssh.wait()
                 if ssh.returncode == NOT_FOUND:
                     raise ServerAway(f"{self._host}: corral is not on the PATH that ssh gets there") from None
                 errors.seek(0)
