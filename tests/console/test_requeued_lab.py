@@ -23,6 +23,7 @@ def test_an_earlier_run_keeps_its_screen_and_is_opened_from_its_row_and_its_even
             console.wait_for(f"Job {id}  solver")
             corral.lab.run("scontrol", "requeue", id)
             console.wait_for(its_graphs)
+            assert {event["job"] for event in corral.events("--job", f"{id}~1")} == {f"{id}~1"}
 
             console.press("2", "a", "/", "~", "Enter")
             console.wait_for(re.compile(rf"Jobs  1  /~.*{id}~1 ", re.DOTALL))
