@@ -77,12 +77,7 @@ class Fleet:
 
     @property
     def is_local(self) -> bool:
-        cluster = self._settings.config.cluster
-        return (
-            cluster.transport == "local"
-            if cluster.transport
-            else cluster.kind == "native" and not cluster.nodes
-        )
+        return self._settings.config.cluster.is_local
 
     @property
     def agent_pids(self) -> dict[str, int]:

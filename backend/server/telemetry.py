@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import Counter
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,26 +15,23 @@ from backend.config.schema import Settings
 from backend.fleet.fleet import Fleet, Report
 from backend.model.errors import CorralError
 from backend.model.jobs import Job, Usage
-from backend.model.text import printable
-from backend.model.units import format_size
+from backend.server.history_upkeep import HistoryUpkeep
 from backend.server.live import STALE_AFTER, Feed, JobLive, NodeLive, Part
-from backend.server.sample_messages import Clock, Greeting, Minute, Samples, SensorTrouble, Tick
+from backend.server.sample_clocks import CLOCK_ERROR, SampleClocks
+from backend.server.sample_messages import Greeting, Minute, Samples, Tick
+from backend.server.sensors import Sensors
 from backend.server.series import CPU, GAP, LIVE_SECONDS, MEM, decode_blocks
 from backend.store.change import Change
 from backend.store.history import NODE_KEY, Batch, HistoryStore
-from backend.store.history_partitions import size_cap, timestamp
 from backend.store.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
 PAIRED_ABOVE = 3000  # nodes; an SSH packet costs the server more than the samples in it
 _SWEEP_EVERY = 5.0
-_TIDY_EVERY = 60.0
 _SILENT = 10.0  # seconds after which what a node pushed is stored, in case it never reports it
-_CLOCK_ERROR = 1.0  # seconds by which an agent's idea of our time may be off
 _AHEAD, _BEHIND = 2, 10  # seconds beyond which a push's time is not believed
 _MARGIN = 120  # seconds around a job's run, and ahead of now, in which reported samples may lie
-_MOST_COMPLAINTS = 10  # events an hour about one sensor, which may be broken on every node
 _SCHEDULER_LAG = 8.0  # an agent may see a short job come and go before the scheduler lists it
 
 
@@ -49,20 +45,18 @@ class Telemetry:
         self, settings: Settings, home: Home, ledger: Ledger, fleet: Fleet, cluster: Cluster
     ) -> None:
         self.store = HistoryStore(ledger.database)
-        self._settings, self._ledger, self._fleet, self._cluster = settings, ledger, fleet, cluster
-        self._home = home
+        self._settings, self._ledger, self._cluster = settings, ledger, cluster
+        self.upkeep = HistoryUpkeep(settings, home, ledger, self.store)
+        self._clocks = SampleClocks(fleet)
+        self._sensors = Sensors(settings, ledger, fleet, cluster)
         self._nodes: dict[str, NodeLive] = {}
         self._jobs: dict[int, JobLive] = {}
-        self._setting_clocks: dict[str, asyncio.Task[None]] = {}
-        self._trimmed_at = GAP
-        self._complaints: Counter[tuple[int, str]] = Counter()
         cluster.final_usage = self.usage
         ledger.listen(self._follow_jobs)
         fleet.provide("sampling", self._sampling_settings)
         fleet.on_connect(self._greeted)
         fleet.on_push("tick", Tick, self._tick)
         fleet.on_report("samples", Samples, self._samples)
-        fleet.on_report("sensor", SensorTrouble, self._sensor_trouble)
 
     def job(self, key: int) -> JobLive | None:
         return self._jobs.get(key)
@@ -88,7 +82,7 @@ class Telemetry:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for work in (self.store.run(), self._keep_sweeping(), self._keep_tidying()):
+            for work in (self.store.run(), self._keep_sweeping(), self.upkeep.run()):
                 tasks.create_task(work)
 
     # Pushes
@@ -96,9 +90,9 @@ class Telemetry:
     def _tick(self, name: str, tick: Tick) -> None:
         heard, lag = time.monotonic(), time.time() - tick.time
         node = self._nodes.get(name) or self._nodes.setdefault(name, NodeLive())
-        node.off_clock = node.off_clock + 1 if abs(lag) > _CLOCK_ERROR else 0
+        node.off_clock = node.off_clock + 1 if abs(lag) > CLOCK_ERROR else 0
         if node.off_clock % 10 == 3:
-            self._set_clock(name)
+            self._clocks.correct(name)
         second = int(tick.time) if -_AHEAD < lag < _BEHIND else 0
         joined = second if heard - node.heard < STALE_AFTER else 0
         node.hear(heard, second, tick.millicores, tick.mem)
@@ -125,23 +119,10 @@ class Telemetry:
             if live := self._jobs.get(key):
                 live.follow(job)
 
-    # Greetings and clocks
+    # Greetings
 
-    def _sampling_settings(self, node: str) -> dict[str, Any]:
-        settings: SamplingSettings = {
-            "sensors": [
-                {
-                    "name": sensor.name,
-                    "command": sensor.command,
-                    "per": sensor.per,
-                    "interval": float(sensor.interval),
-                    "timeout": float(sensor.timeout),
-                }
-                for sensor in self._settings.config.sensors
-            ],
-            "paired": len(self._ledger.nodes) > PAIRED_ABOVE,
-        }
-        return dict(settings)
+    def _sampling_settings(self, node: str) -> SamplingSettings:
+        return {"sensors": self._sensors.for_agents(), "paired": len(self._ledger.nodes) > PAIRED_ABOVE}
 
     async def _greeted(self, node: str, answer: dict[str, Any]) -> None:
         try:
@@ -149,27 +130,13 @@ class Telemetry:
         except msgspec.ValidationError as error:
             log.warning("%s: its unsent samples cannot be read: %s", node, error)
             return
-        if abs(greeting.time - time.time()) > _CLOCK_ERROR:
-            self._set_clock(node)
+        if abs(greeting.time - time.time()) > CLOCK_ERROR:
+            self._clocks.correct(node)
         if abs(greeting.time - time.time()) < _BEHIND:
             for minute in greeting.unsent:
                 job = None if minute.label == NODE else self._cluster.job_of(node, minute.label)
                 if (job or minute.label == NODE) and (span := self._believed_span(minute, job)):
                     self._remember(node, job, minute, span)
-
-    def _set_clock(self, node: str) -> None:
-        async def correct() -> None:
-            with suppress(CorralError):
-                asked = time.time()
-                clock = await self._fleet.call(node, "sample_clock", {}, type=Clock)
-                trip = time.time() - asked
-                error = clock.time - (asked + trip / 2)
-                if abs(error) > trip / 2 + _CLOCK_ERROR / 4:  # else the link was slow, not the clock wrong
-                    await self._fleet.call(node, "sample_clock", {"offset": clock.offset - error})
-
-        if node not in self._setting_clocks:
-            self._setting_clocks[node] = asyncio.create_task(correct())
-            self._setting_clocks[node].add_done_callback(lambda _: self._setting_clocks.pop(node))
 
     # Reports
 
@@ -244,20 +211,6 @@ class Telemetry:
                 self._jobs[job.key].past_changed()
         return feed
 
-    async def _sensor_trouble(self, node: str, report: Report[SensorTrouble]) -> None:
-        trouble, hour = report.body, int(time.monotonic() // 3600)
-        if trouble.sensor not in (sensor.name for sensor in self._settings.config.sensors):
-            return
-        self._complaints = Counter({key: count for key, count in self._complaints.items() if key[0] == hour})
-        if self._complaints[hour, trouble.sensor] >= _MOST_COMPLAINTS:
-            return
-        job = None if trouble.label == NODE else await self._cluster.find_job_of(node, trouble.label)
-        message = printable(f"sensor {trouble.sensor} on {node} {trouble.message[:400]}")
-        await self._ledger.commit(
-            lambda change: change.event("SENSOR_FAILED", message, job=job, nodes=[node])
-        )
-        self._complaints[hour, trouble.sensor] += 1
-
     # Upkeep
 
     async def _keep_sweeping(self) -> None:
@@ -270,17 +223,22 @@ class Telemetry:
     async def store_silent(self) -> None:
         """A node that has crashed takes its last minute with it, and that minute says why."""
         quiet = time.monotonic() - _SILENT
-        for name, node in list(self._nodes.items()):
-            if not GAP < node.heard < quiet or node.stored_until > node.ring.last:
-                continue
-            feeds: dict[int, Feed] = {NODE_KEY: node}
-            feeds.update((key, live.parts[name]) for key, live in self._jobs.items() if name in live.parts)
+        unstored: dict[str, dict[int, Feed]] = {
+            name: {NODE_KEY: node}
+            for name, node in self._nodes.items()
+            if GAP < node.heard < quiet and node.stored_until <= node.ring.last
+        }
+        for key, live in self._jobs.items() if unstored else ():
+            for name, part in live.parts.items():
+                if name in unstored:
+                    unstored[name][key] = part
+        for name, feeds in unstored.items():
             batch, ends = Batch(), [(feed, feed.ring.last + 1) for feed in feeds.values()]
             for key, feed in feeds.items():
                 _add_unstored(batch, key, name, feed)
             await self.store.add(batch)
             for feed, end in ends:
-                feed.stored_until = end
+                feed.stored_until = max(feed.stored_until, end)
 
     def _forget(self) -> None:
         long_ago = time.monotonic() - LIVE_SECONDS
@@ -292,27 +250,6 @@ class Telemetry:
                 del self._jobs[key]
         for name in self._nodes.keys() - self._ledger.nodes.keys():
             del self._nodes[name]
-
-    async def _keep_tidying(self) -> None:
-        while True:
-            try:
-                await self.tidy()
-            except (CorralError, OSError) as error:
-                log.warning("the history could not be tidied: %s", error)
-            await asyncio.sleep(_TIDY_EVERY)
-
-    async def tidy(self) -> None:
-        config, embedded = self._settings.config.history, self._ledger.database.embedded
-        cap = size_cap(config, self._home.path if embedded else None)
-        dropped = await self.store.tidy(config, cap, time.time())
-        if dropped and time.monotonic() - self._trimmed_at > 24 * 3600:
-            self._trimmed_at = time.monotonic()
-            until = timestamp(min(dropped[-1].end, time.time()))
-            message = (
-                f"the history reached {format_size(cap)}, so samples from before {until:%Y-%m-%d %H:%M} UTC"
-                " are dropped early; raise [history] max_size to keep more"
-            )
-            await self._ledger.commit(lambda change: change.event("HISTORY_TRIMMED", message))
 
 
 def _add_unstored(batch: Batch, key: int, node: str, feed: Feed) -> None:

@@ -69,7 +69,7 @@ async def test_a_repeated_report_counts_once_and_gaps_stay_gaps_also_after_packi
     )
     assert await line(site, "mem", job=job.id, span=1200, points=10) == [200 * MIB] * 10
 
-    await site.telemetry.tidy()
+    await site.telemetry.upkeep.tidy()
     assert await site.sql("SELECT count(*) FROM sample_blocks") == [(4,)]
     await site.report("n2", summarise(job.id, holed))
     assert await samples(site, job) == before
@@ -119,13 +119,13 @@ async def test_minutes_take_over_from_expired_seconds_and_expire_in_turn(site):
     await site.report("n1", summarise(job.id, steady(start, 90) | steady(start + 90, 30, cpu=3)))
     assert len(await samples(site, job)) == 120
     configure(site, history=config.History())
-    await site.telemetry.tidy()
+    await site.telemetry.upkeep.tidy()
     assert await site.sql("SELECT count(*) FROM sample_blocks") == [(0,)]
     assert [(sample.time, sample.cpu) for sample in await samples(site, job)] == [(start, 1), (start + 60, 2)]
     assert (await samples(site, job, per_minute=True))[1].others["cpu_max"] == 3
     assert await line(site, job=job.id, span=180, points=6) == [None, None, 1, 1, 3, 3]
     configure(site, history=config.History(per_minute=DAY))
-    await site.telemetry.tidy()
+    await site.telemetry.upkeep.tidy()
     assert await site.sql("SELECT count(*) FROM pg_tables WHERE tablename ~ '^sample_.*[0-9]$'") == [(0,)]
 
 
@@ -136,9 +136,9 @@ async def test_the_size_cap_drops_the_oldest_says_so_and_waits_for_no_reader(sit
     configure(site, history=config.History(max_size=MIB))
     async with database.connection() as reader, reader.transaction():
         await reader.execute("SELECT * FROM sample_minutes")
-        await site.telemetry.tidy()
+        await site.telemetry.upkeep.tidy()
     assert await site.sql("SELECT count(*) FROM sample_minutes") == [(15,)]
-    await site.telemetry.tidy()
+    await site.telemetry.upkeep.tidy()
     kept = [sample.time for sample in await samples(site, job, per_minute=True)]
     assert 0 < len(kept) < 15 and kept == [hours_ago(24 * day + 1) for day in reversed(range(len(kept)))]
     assert await site.sql("SELECT type FROM events") == [("HISTORY_TRIMMED",)]

@@ -187,7 +187,8 @@ class JobViews:
         async def ask_nodes() -> None:
             nonlocal tasks
             with suppress(CorralError, TimeoutError):
-                tasks = await asyncio.wait_for(self._cluster.tasks(job), _TASKS_PATIENCE)
+                async with asyncio.timeout(_TASKS_PATIENCE):
+                    tasks = await self._cluster.tasks(job)
                 self._pulse.wake()
 
         if not request.follow:
