@@ -76,18 +76,19 @@ async def _fill(client, jobs):
     await eventually(running, timeout=PATIENCE, every=0.3)
 
 
-async def _suspend_everywhere(client, nodes):
-    job = await client.call(Submit(launch=LAUNCH, ask=Ask(nodes=nodes.count)))
+async def _suspend(client, nodes, width, times):
+    """The seconds that each of several suspensions of a job on `width` nodes takes."""
+    job = await client.call(Submit(launch=LAUNCH, ask=Ask(nodes=width)))
     await client.call(WaitForJob(id=job.id, state=JobState.RUNNING))
-    times = []
-    for _ in range(5):
+    spent = []
+    for _ in range(times):
         began = time.perf_counter()
         await client.call(ActOnJobs(action=JobAction(verb="suspend"), ids=[job.id]))
-        times.append(time.perf_counter() - began)
-        assert nodes.counts()["frozen"] == nodes.count
+        spent.append(time.perf_counter() - began)
+        assert nodes.counts()["frozen"] == width
         await client.call(ActOnJobs(action=JobAction(verb="resume"), ids=[job.id]))
         await asyncio.sleep(0.3)
-    return statistics.median(times)
+    return spent
 
 
 async def _samples_lost(nodes, dsn):
@@ -121,7 +122,8 @@ async def _run(corral, nodes, dsn, seconds):
     cores = (_cpu_seconds(pid) - before) / seconds
     assert not consoles.done(), consoles.exception()
     seen_stale = len(stale)
-    suspend = await _suspend_everywhere(client, nodes)
+    narrow = await _suspend(client, nodes, 1, 30)
+    suspend = statistics.median(await _suspend(client, nodes, count, 5))
     lost = await _samples_lost(nodes, dsn)
     consoles.cancel()
     await asyncio.gather(consoles, return_exceptions=True)
@@ -139,6 +141,8 @@ async def _run(corral, nodes, dsn, seconds):
         Figure("Samples lost", "", abs(lost), at_most=0),
         Figure("Jobs shown stale", "", seen_stale, at_most=0),
         Figure("Links dropped", "", nodes.counts()["connections"] - count, at_most=0),
+        Figure("A one-node job suspended", "ms", 1000 * statistics.median(narrow)),
+        Figure("The same, slowest of 30", "ms", 1000 * max(narrow)),
         Figure(f"A {count:,}-node job suspended", "s", suspend, at_most=targets.get("suspend")),
     ]
 
