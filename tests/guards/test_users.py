@@ -100,7 +100,9 @@ held = [Client(Home.own()) for _ in range(int(sys.argv[1]))]
 for client in held:
     client.call(Hello())
 late = Client(Home.own())
-select.select([late.socket], [], [])  # the refusal has come before it asks
+hang_up = select.poll()
+hang_up.register(late.socket, select.POLLHUP)
+hang_up.poll()  # the server has hung up before it asks
 try:
     late.call(Hello())
 except CorralError as error:
