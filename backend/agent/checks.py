@@ -13,7 +13,7 @@ from typing import Any
 
 from .bootstrap import boot_id
 from .commands import run_command
-from .odd_processes import StuckWatch, stray_processes
+from .odd_processes import StrayWatch, StuckWatch
 from .procfs import read_file, read_meminfo
 from .runtime import Agent, Call
 from .topology import online_cpus
@@ -34,10 +34,10 @@ class Checks:
         self, agent: Agent, job_pids: Sequence[Callable[[], set[int]]], leftovers: Callable[[], list[str]]
     ) -> None:
         self._node = agent.node
-        self._job_pids = job_pids
         self._leftovers = leftovers
         self._stuck = StuckWatch()
-        self._found_clean = float("-inf")
+        self._stray = StrayWatch(lambda: set().union(*(pids() for pids in job_pids)))
+        self._found_no_leftovers = float("-inf")
         self._round = threading.Lock()
         self._threads: dict[str, threading.Thread] = {}
         self._survivors: dict[str, subprocess.Popen[bytes]] = {}
@@ -129,12 +129,12 @@ class Checks:
 
     def _processes(self, stuck_after: float, ignore_users: list[str], routine: bool) -> Seen:
         """Going through every process costs more than a minute of sampling: routine rounds do it seldom."""
-        now = time.monotonic()
-        if routine and now - self._found_clean < stuck_after:
-            return {"stuck": self._stuck.stuck(stuck_after), "stray": [], "leftovers": []}
-        stray = stray_processes(lambda: set().union(*(pids() for pids in self._job_pids)), ignore_users)
-        leftovers = self._leftovers()[:20]
-        self._found_clean = float("-inf") if stray or leftovers else now
+        now, max_age = time.monotonic(), stuck_after if routine else 0.0
+        leftovers = []
+        if now - self._found_no_leftovers >= max_age:
+            leftovers = self._leftovers()[:20]
+            self._found_no_leftovers = float("-inf") if leftovers else now
+        stray = self._stray.strays(max_age, ignore_users)
         return {"stuck": self._stuck.stuck(stuck_after), "stray": stray, "leftovers": leftovers}
 
 

@@ -16,7 +16,6 @@ from .log import log_exception
 
 READ = select.EPOLLIN
 WRITE = select.EPOLLOUT
-URGENT = select.EPOLLPRI
 
 WORKER_IDLE_SECONDS = 90.0  # so that the chores of each minute find a thread waiting
 

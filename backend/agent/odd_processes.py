@@ -51,16 +51,39 @@ class StuckWatch:
         return table
 
 
-def stray_processes(in_jobs: Callable[[], set[int]], ignore_users: list[str]) -> list[str]:
-    owners = {}
-    for pid in set(all_pids()) - in_jobs():
-        with suppress(OSError):
-            owners[pid] = os.stat(f"/proc/{pid}").st_uid
-    own = os.getuid()
-    uids = {uid for uid in owners.values() if uid >= FIRST_USER and uid not in _SERVICE_UIDS and uid != own}
-    users = {uid: name for uid in uids if (name := name_of(uid)) not in ignore_users}
-    found = read_processes(sorted(pid for pid, uid in owners.items() if uid in users))
-    return _few(f"{p.name} (pid {pid}, {users[owners[pid]]})" for pid, p in found.items() if not p.dead)
+class StrayWatch:
+    def __init__(self, in_jobs: Callable[[], set[int]]) -> None:
+        self._in_jobs = in_jobs
+        self._named: list[tuple[int, int]] = []  # the identities of those in `_found`
+        self._found: list[str] = []
+        self._ignored: list[str] = []
+        self._searched = float("-inf")
+
+    def strays(self, max_age: float, ignore_users: list[str]) -> list[str]:
+        """An answer serves for `max_age` seconds, as long as each process that it names is still stray."""
+        now = time.monotonic()
+        if now - self._searched >= max_age or ignore_users != self._ignored or not self._still_stray():
+            self._search(ignore_users)
+            self._searched, self._ignored = now, ignore_users
+        return self._found
+
+    def _still_stray(self) -> bool:
+        table = read_processes(pid for pid, _ in self._named)
+        if [process.identity for process in table.values() if not process.dead] != self._named:
+            return False
+        return not table or self._in_jobs().isdisjoint(table)
+
+    def _search(self, ignore_users: list[str]) -> None:
+        owners = {}
+        for pid in set(all_pids()) - self._in_jobs():
+            with suppress(OSError):
+                owners[pid] = os.stat(f"/proc/{pid}").st_uid
+        uids = {uid for uid in owners.values() if uid >= FIRST_USER and uid not in _SERVICE_UIDS}
+        users = {uid: name for uid in uids - {os.getuid()} if (name := name_of(uid)) not in ignore_users}
+        table = read_processes(sorted(pid for pid, uid in owners.items() if uid in users))
+        found = [process for process in table.values() if not process.dead]
+        self._named = [process.identity for process in found[:MOST_NAMED]]
+        self._found = _few(f"{p.name} (pid {p.pid}, {users[owners[p.pid]]})" for p in found)
 
 
 def _status(process: Process) -> bytes:

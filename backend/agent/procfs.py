@@ -83,7 +83,6 @@ def read_file(path: str) -> bytes | None:
 class KeptFile:
     """A file of counters that is read again and again. It closes when its last user lets go of it."""
 
-    _MOST_KEPT = 512  # half the usual limit on descriptors; further files are opened at each read
     _SURELY_WHOLE = 3072  # one read of a table gives only the lines that fit in a page
     _kept: ClassVar[set[int]] = set()
 
@@ -91,7 +90,7 @@ class KeptFile:
         self._path = path
         self._long = False
         self._fd = -1
-        if len(self._kept) < self._MOST_KEPT:
+        if len(self._kept) < os.sysconf("SC_OPEN_MAX") // 2:  # further files are opened at each read
             with suppress(OSError):
                 self._fd = os.open(path, os.O_RDONLY)
                 self._kept.add(self._fd)

@@ -84,6 +84,9 @@ def measure():
         agents = corral.json("status")["agent_pids"]
         watched = {**agents, "slurm": stepd, "oar": sensor.pid}
 
+        stuck = odd_processes.StuckWatch()
+        stuck.stuck(0)
+
         before, began = {name: cpu_seconds(pid) for name, pid in watched.items()}, time.monotonic()
         for second in range(1, SECONDS + 1):
             _ask(sensor)
@@ -91,8 +94,8 @@ def measure():
         tick = {name: 1000 * (cpu_seconds(pid) - before[name]) / SECONDS for name, pid in watched.items()}
         # What the checks do once in five minutes did not fall in this one, so its share is added.
         began = time.process_time()
-        procfs.read_processes()
-        odd_processes.stray_processes(set, [])
+        stuck.stuck(0)
+        odd_processes.StrayWatch(set).strays(0, [])
         seldom = 1000 * (time.process_time() - began) / Health().stuck_after
         tick.update({node: tick[node] + seldom for node in agents})
 

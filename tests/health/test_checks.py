@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -10,7 +11,7 @@ import pytest
 
 from backend.agent import checks as agent_checks
 from backend.agent.commands import Finished
-from backend.agent.odd_processes import StuckWatch, stray_processes
+from backend.agent.odd_processes import StrayWatch, StuckWatch
 from backend.agent.procfs import all_pids, read_process
 from backend.config.health import Check, Expect, Health
 from backend.config.load import load
@@ -155,25 +156,51 @@ def test_a_users_process_is_stray_only_outside_a_job():
             return set(all_pids()) - {process.pid}
 
         try:
-            assert stray_processes(others, []) == [f"sleep (pid {process.pid}, 54321)"]
-            assert stray_processes(lambda: set(all_pids()), []) == stray_processes(others, ["54321"]) == []
+            assert StrayWatch(others).strays(0, []) == [f"sleep (pid {process.pid}, 54321)"]
+            assert StrayWatch(lambda: set(all_pids())).strays(0, []) == []
+            assert StrayWatch(others).strays(0, ["54321"]) == []
         finally:
             process.kill()
+
+
+@needs_root
+def test_a_known_stray_calls_for_no_new_search_until_it_has_gone():
+    with ExitStack() as stack:
+        outside = set()
+
+        def stray():
+            process = stack.enter_context(subprocess.Popen(["sleep", "600"], user=54321, cwd="/"))
+            stack.callback(process.kill)
+            outside.add(process.pid)
+            return process, [f"sleep (pid {process.pid}, 54321)"]
+
+        watch = StrayWatch(lambda: set(all_pids()) - outside)
+        first, first_named = stray()
+        assert watch.strays(600, []) == first_named
+        second, second_named = stray()
+        assert watch.strays(600, []) == first_named
+        first.kill()
+        first.wait()
+        assert watch.strays(600, []) == second_named
+        outside.remove(second.pid)
+        assert watch.strays(600, []) == []
 
 
 def test_a_process_is_stuck_once_it_has_stayed_in_the_kernel(tmp_path):
     os.mkfifo(tmp_path / "fifo")
     # The parent of a vfork waits in state D until its child gets past the FIFO.
     opening = "[(os.POSIX_SPAWN_OPEN, 0, 'fifo', 0, 0)]"
-    spawn = f"import os; os.posix_spawn('/bin/true', ['true'], os.environ, file_actions={opening})"
-    with subprocess.Popen([sys.executable, "-c", spawn], cwd=tmp_path) as process:
+    spawn = f"import os; input(); os.posix_spawn('/bin/true', ['true'], os.environ, file_actions={opening})"
+    with subprocess.Popen([sys.executable, "-c", spawn], cwd=tmp_path, stdin=subprocess.PIPE) as process:
         try:
             watch = StuckWatch()
 
             def stuck(seconds):
                 return [name for name in watch.stuck(seconds) if f"(pid {process.pid})" in name]
 
-            assert stuck(0) == []
+            wait_until(lambda: read_process(process.pid).state == "S")
+            assert stuck(0) == []  # a sleeper now, which is passed over until it has run
+            os.write(process.stdin.fileno(), b"\n")
             (named,) = wait_until(lambda: stuck(0.2))
             assert str(process.pid) in named and read_process(process.pid).state == "D"
             assert stuck(600) == []

@@ -267,6 +267,16 @@ def test_the_node_with_an_offline_cpu_and_an_interface_that_was_reset(tmp_path):
     assert node.network(2) == {"net.eth0.rx": 2000, "net.eth0.tx": 2000}
 
 
+def test_a_sleeper_is_read_again_once_it_has_run(start, driver):
+    workload = start(driver, "ready(); held = mmap.mmap(-1, 512 * MIB); ready()")
+    workload.proceed()
+    wait_until(lambda: procfs.read_process(workload.process.pid).state == "S")
+    before = workload.counters.survey()
+    assert workload.counters.survey() == before
+    workload.proceed()
+    assert workload.counters.survey().vmem >= before.vmem + 512 * MIB
+
+
 def test_a_kernel_whose_memory_counters_lack_shared_memory(tmp_path):
     (tmp_path / "memory.stat").write_text("rss 1\ntotal_cache 900\ntotal_rss 100\ntotal_pgmajfault 3\n")
     (tmp_path / "cpuacct.usage").write_text("2000000000\n")

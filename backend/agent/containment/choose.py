@@ -91,8 +91,8 @@ def _kernel() -> tuple[int, ...]:
 def _hierarchies() -> dict[str, _Hierarchy]:
     own = {}
     for line in read("/proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        own.update(dict.fromkeys(controllers.split(","), path))
+        _, names, path = line.split(":", 2)
+        own.update(dict.fromkeys(names.split(","), path))
     found: dict[str, _Hierarchy] = {}
     for controllers, shown, point in mounts():
         for controller in own.keys() & controllers:
