@@ -5,7 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from backend.agent.containment.processes import ProcessDriver
 from backend.agent.jobs.record import Record
+from backend.agent.procfs import is_running
 
 PID_REUSE = """
 import subprocess, time
@@ -49,3 +51,19 @@ def test_a_record_survives_a_write_that_was_cut_short(tmp_path):
     assert Record.load(str(tmp_path)).ran == 2.0
     os.truncate(tmp_path / f"record.{record.version % 2}", 100)
     assert Record.load(str(tmp_path)).ran == 1.0
+
+
+def test_a_kill_finds_what_a_session_has_just_started():
+    """Were the session killed first, its child would pass to init before anybody had seen it."""
+    driver, pipes = ProcessDriver(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    for _ in range(30):
+        job = driver.job("1", 0)
+        job.cpus = list(driver.cpus())
+        with subprocess.Popen(
+            ["sh", "-c", "read go; sleep 30 & echo $!; wait"], bufsize=0, **pipes
+        ) as session:
+            job.admit(session.pid)
+            session.stdin.write(b"\n")
+            child = int(session.stdout.readline())
+            assert job.kill(30)
+        assert session.returncode == -9 and not is_running(child)

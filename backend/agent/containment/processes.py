@@ -130,6 +130,7 @@ class Census:
         if seen and seen.owner:
             seen.owner.members.pop(pid, None)
             seen.owner.keepers.discard(pid)
+            seen.owner.admitted.discard(pid)
 
 
 class ProcessGroup(Group):
@@ -137,6 +138,7 @@ class ProcessGroup(Group):
         super().__init__(name, parent)
         self.members: dict[int, int] = {}  # start ticks by pid, parents first
         self.keepers: set[int] = set()
+        self.admitted: set[int] = set()  # members that came from outside, and so have no keeper above them
         self._census = census
 
     def child(self, name: str) -> Group:
@@ -156,6 +158,7 @@ class ProcessGroup(Group):
             if started is None:
                 raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
             self.members[pid] = started
+            self.admitted.add(pid)
         set_affinity(pid, self.cpus)
 
     def pids(self) -> list[int]:
@@ -186,7 +189,8 @@ class ProcessGroup(Group):
 
     def signal(self, number: int) -> None:
         self._census.scan()
-        self._signal_members(number)
+        for pid, started in self._members().items():
+            signal_process(pid, started, number)
 
     def _begin_freeze(self) -> None:
         self._stop(self._members())
@@ -210,17 +214,21 @@ class ProcessGroup(Group):
                     signal_process(pid, started, signal.SIGSTOP)
 
     def _kill_pass(self) -> bool:
-        self._signal_members(signal.SIGKILL)
+        """An admitted process is stopped, and dies last: without it, its descendants would pass to init."""
+        with self._census.lock:
+            admitted = {pid for group in self._groups() for pid in group.admitted}
         known = self._members()
+        for pid, started in known.items():
+            signal_process(pid, started, signal.SIGSTOP if pid in admitted else signal.SIGKILL)
         settled = self._census.scan()
         members = self._members()
-        for pid in members.keys() - known.keys():
+        for pid in members.keys() - known.keys() - admitted:
             signal_process(pid, members[pid], signal.SIGKILL)
-        return settled and all(process.dead for process in procfs.read_processes(members).values())
-
-    def _signal_members(self, number: int) -> None:
-        for pid, started in self._members().items():
-            signal_process(pid, started, number)
+        alive = {pid for pid, process in procfs.read_processes(members).items() if not process.dead}
+        if settled and members.keys() <= known.keys() and alive <= admitted:
+            for pid in alive:
+                signal_process(pid, members[pid], signal.SIGKILL)
+        return settled and not alive
 
     def _awake(self) -> set[int]:
         table = procfs.read_processes(self._members())
