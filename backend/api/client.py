@@ -16,6 +16,7 @@ class Client:
         self.socket = connect(home)
         self._lines = self.socket.makefile("rb", buffering=1 << 16)
         self._number = 0
+        self._under_way = False
 
     def __enter__(self) -> Self:
         return self
@@ -36,7 +37,8 @@ class Client:
         decode = reply_decoder(type(request)).decode
         self._number += 1
         number = self._number
-        cancel_last = frame(id=number - 1, cancel=True) if number > 1 else b""  # its reader may have stopped
+        cancel_last = frame(id=number - 1, cancel=True) if self._under_way else b""  # its reader stopped
+        self._under_way = True
         with suppress(ConnectionError):  # a server that has hung up may have said why
             self.socket.sendall(cancel_last + request_frame(number, request))
         with suppress(ConnectionError):
@@ -45,6 +47,7 @@ class Client:
                 if reply.id not in (number, 0):
                     continue
                 if not reply.item:
+                    self._under_way = False
                     return reply.raise_error()
                 yield decode(reply.item)
         raise connection_lost()

@@ -7,10 +7,9 @@ import os
 import pwd
 import socket
 import struct
-from collections import Counter
 from collections.abc import Callable
 from contextlib import aclosing, suppress
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any
 
@@ -22,15 +21,17 @@ from backend.config.home import Home
 from backend.config.schema import Settings
 from backend.model.callers import Caller
 from backend.model.errors import CorralError, UsageError
+from backend.server.allowance import LEAST_REQUEST, Allowance
 from backend.server.routes import Call, Routes
 
 log = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 256  # of one user who is not an admin
 MAX_REQUESTS = 128  # at once on a connection
 MAX_INPUTS = 64
+MAX_INPUT_BYTES = 64 << 10
 LARGE_ITEM = 16 << 10
 _read_frame = json.Decoder(ClientFrame).decode
+_read_input = json.Decoder(Input).decode
 
 
 def identify(uid: int, gid: int, admin_group: str | None) -> Caller:
@@ -55,7 +56,7 @@ class Listener:
         self._permit = permit
         self._read_request: Callable[[Any], object] = json.Decoder(reduce(or_, routes)).decode
         self._connections: dict[asyncio.Task[Any], int] = {}
-        self._counts: Counter[int] = Counter()
+        self._allowances: dict[tuple[int, bool], Allowance] = {}
         self._server: asyncio.Server | None = None
 
     async def open(self) -> None:
@@ -64,9 +65,7 @@ class Listener:
         with self._home.socket_address() as address:
             listening.bind(address)
         self._home.socket.chmod(0o666)  # each request is judged by the peer's credentials
-        self._server = await asyncio.start_unix_server(
-            self._connected, sock=listening, limit=MAX_REQUEST_BYTES, backlog=1024
-        )
+        self._server = await asyncio.start_unix_server(self._connected, sock=listening, backlog=1024)
 
     async def close(self) -> None:
         if self._server:
@@ -88,43 +87,44 @@ class Listener:
         task = asyncio.current_task()
         assert task
         self._connections[task] = uid
-        self._counts[uid] += 1
         try:
             group = self._settings.config.cluster.admin_group
             # Another's account may be on a slow directory server.
             own = uid in (0, os.geteuid())
             caller = identify(uid, gid, group) if own else await asyncio.to_thread(identify, uid, gid, group)
-            if not caller.admin and self._counts[uid] > MAX_CONNECTIONS:
-                raise CorralError(f"you already have {MAX_CONNECTIONS} connections to the server")
-            await self._serve(caller, reader, writer)
+            allowance = self._allowances.setdefault((uid, caller.admin), Allowance(limited=not caller.admin))
+            with allowance.connection():
+                await self._serve(caller, allowance, reader, writer)
         except CorralError as error:
             writer.write(frame(id=0, error=str(error)))
         except (ConnectionError, asyncio.CancelledError):
             pass
         finally:
             del self._connections[task]
-            self._counts[uid] -= 1
             # What a stalled client has not taken is dropped, or its socket would stay open for ever.
             (writer.transport.abort if writer.transport.get_write_buffer_size() else writer.close)()
 
     async def _serve(
-        self, caller: Caller, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, caller: Caller, allowance: Allowance, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         calls: dict[int, tuple[asyncio.Task[None], asyncio.Queue[Input] | None]] = {}
 
-        def forget(number: int, task: asyncio.Task[None]) -> None:
+        def forget(number: int, size: int, task: asyncio.Task[None]) -> None:
+            allowance.give_back(size)
             if number in calls and calls[number][0] is task:
                 del calls[number]
 
         try:
-            while message := await _next_frame(reader):
+            while message := await _next_frame(reader, allowance):
                 number = message.id
                 if message.cancel or message.input:
                     task, inputs = calls.get(number, (None, None))
                     if task and message.cancel:
                         calls.pop(number)[0].cancel()
                     elif inputs is not None:
-                        await inputs.put(_decoded(json.Decoder(Input).decode, message.input))
+                        if len(message.input) > MAX_INPUT_BYTES:
+                            raise CorralError(f"a piece of input has at most {MAX_INPUT_BYTES >> 10} KiB")
+                        await inputs.put(_decoded(_read_input, message.input))
                     continue
                 try:
                     if len(calls) >= MAX_REQUESTS or number in calls:
@@ -132,6 +132,7 @@ class Listener:
                             f"a connection has at most {MAX_REQUESTS} requests at once, by number"
                         )
                     request = _decoded(self._read_request, message.request)
+                    allowance.take(size := max(len(message.request), LEAST_REQUEST))
                 except CorralError as error:
                     writer.write(frame(id=number, error=str(error)))
                     await writer.drain()
@@ -139,7 +140,7 @@ class Listener:
                 call = Call(caller, asyncio.Queue(MAX_INPUTS))
                 task = asyncio.create_task(self._answer(number, call, request, writer))
                 calls[number] = (task, call.inputs if isinstance(request, Attach) else None)
-                task.add_done_callback(lambda task, number=number: forget(number, task))  # type: ignore[misc]
+                task.add_done_callback(partial(forget, number, size))
                 await asyncio.sleep(0)  # a flood from one client leaves turns for the others
         finally:
             for task, _ in calls.values():
@@ -169,12 +170,25 @@ class Listener:
             call.inputs.get_nowait()
 
 
-async def _next_frame(reader: asyncio.StreamReader) -> ClientFrame | None:
+async def _next_frame(reader: asyncio.StreamReader, allowance: Allowance) -> ClientFrame | None:
+    """A long line counts against the allowance while it arrives."""
+    start = bytearray()
     try:
-        line = await reader.readline()
-    except ValueError:
-        raise CorralError(f"a request has at most {MAX_REQUEST_BYTES >> 20} MiB") from None
-    return _decoded(_read_frame, line) if line.endswith(b"\n") else None
+        while True:
+            try:
+                piece = await reader.readuntil(b"\n")
+            except asyncio.IncompleteReadError:
+                return None
+            except asyncio.LimitOverrunError as overrun:
+                piece = await reader.readexactly(overrun.consumed)
+            if len(start) + len(piece) > MAX_REQUEST_BYTES:
+                raise CorralError(f"a request has at most {MAX_REQUEST_BYTES >> 20} MiB")
+            if piece.endswith(b"\n"):
+                return _decoded(_read_frame, start + piece)
+            allowance.take(len(piece))
+            start += piece
+    finally:
+        allowance.give_back(len(start))
 
 
 def _decoded(decode: Callable[[Any], Any], data: object) -> Any:

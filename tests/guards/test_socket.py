@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from backend.api.aclient import AsyncClient
 from backend.api.health import ExecOnNodes
 from backend.api.history import ShowGraphs
-from backend.api.jobs import ActOnJobs, JobAction, ListJobs, SearchOutput, Submit, WatchJobs
+from backend.api.jobs import ActOnJobs, Attach, JobAction, ListJobs, SearchOutput, Submit, WatchJobs
 from backend.api.nodes import ActOnNodes, ListNodes, NodeAction, WatchNodes
 from backend.api.server import Hello, ListEvents, PostEvent
 from backend.api.wire import MAX_REQUEST_BYTES, connect, frame
@@ -97,6 +97,12 @@ def test_rubbish_is_refused(site, data):
 def test_an_oversized_request_is_refused(site):
     assert "at most 8 MiB" in first_answer(site, b"x" * (MAX_REQUEST_BYTES + 1024) + b"\n")["error"]
     assert site.one(Hello()).admin
+
+
+def test_oversized_input_is_refused(site):
+    attach = frame(id=1, request=Attach(id=site.submit(interactive=True, hold=True), size=(24, 80)))
+    answer = first_answer(site, attach + frame(id=1, input={"data": "AAAA" * 20_000}))
+    assert "at most 64 KiB" in answer["error"]
 
 
 def test_a_connection_has_a_limit_of_requests(site):

@@ -12,7 +12,7 @@ from msgspec import to_builtins
 
 from backend.api.jobs import Attach, ReadOutput, SearchOutput, Submit
 from backend.api.wire import frame
-from backend.server.listener import MAX_CONNECTIONS
+from backend.server.allowance import MAX_CONNECTIONS
 from console.cli.lifecycle import status_of
 from tests.support.corral import Corral
 from tests.support.driver import Driver, launch
@@ -118,6 +118,39 @@ def test_a_user_with_too_many_connections_is_told_and_shuts_nobody_else_out(site
         assert f"{MAX_CONNECTIONS} connections" in refused(site, BEN, "jobs")
         site.cli("jobs", user=ANA)
     wait_until(lambda: site.cli("jobs", user=BEN, status=None).returncode == 0)
+
+
+HOLD_MEMORY = """
+import json, select, sys
+from backend.api.wire import connect, frame
+from backend.config.home import Home
+
+links = [connect(Home.own()) for _ in range(10)]
+waits = b"".join(frame(id=n, request={"op": "WaitForJob", "id": sys.argv[2]}) for n in range(1, 129))
+for link in links:
+    try:
+        link.sendall(waits if sys.argv[1] == "requests" else b" " * (7 << 20))
+    except ConnectionError:
+        pass
+told = select.select(links, [], [])[0][0]
+print(json.loads(told.makefile().readline())["error"], flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("held", ["requests", "unfinished lines"])
+def test_a_user_cannot_fill_the_servers_memory_from_many_connections(site, installed, anas, held):
+    program = [installed.with_name("python"), "-c", HOLD_MEMORY]
+    for _ in range(2):  # what was held is given back
+        with site.popen(held, anas, program=program, user=BEN, stdin=subprocess.PIPE) as holder:
+            assert "at most 1,024 requests under way, of 64 MiB" in holder.stdout.readline()
+            site.cli("jobs", user=ANA)
+        large = {f"LARGE{number}": "x" * 100_000 for number in range(12)}
+        wait_until(
+            lambda large=large: (
+                not site.cli("run", "--", "true", user=BEN, environment=large, status=None).returncode
+            )
+        )
 
 
 def test_only_admins_submit_to_a_full_cluster(installed):
