@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
 from .accounts import name_of
-from .procfs import Process, all_pids, cpu_times, number_after, read_file, read_processes
+from .procfs import Process, all_pids, cpu_times, number_after, read_file, read_process, read_processes
 
 FIRST_USER = 1000
 MOST_NAMED = 10
@@ -40,7 +41,7 @@ class StuckWatch:
         }
         self._since = {key: self._since.get(key, now) for key in sleeping}
         stuck = [sleeping[key] for key, since in self._since.items() if now > since + seconds]
-        return _few(f"{process.name} (pid {process.pid})" for process in stuck)
+        return _few([f"{process.name} (pid {process.pid})" for process in stuck], len(stuck))
 
     def _read_all_but_sleepers(self) -> dict[int, Process]:
         """A sleeper must run before it can get into state D."""
@@ -80,10 +81,11 @@ class StrayWatch:
                 owners[pid] = os.stat(f"/proc/{pid}").st_uid
         uids = {uid for uid in owners.values() if uid >= FIRST_USER and uid not in _SERVICE_UIDS}
         users = {uid: name for uid in uids - {os.getuid()} if (name := name_of(uid)) not in ignore_users}
-        table = read_processes(sorted(pid for pid, uid in owners.items() if uid in users))
-        found = [process for process in table.values() if not process.dead]
-        self._named = [process.identity for process in found[:MOST_NAMED]]
-        self._found = _few(f"{p.name} (pid {p.pid}, {users[owners[p.pid]]})" for p in found)
+        candidates = iter(sorted(pid for pid, uid in owners.items() if uid in users))
+        named = list(islice((p for p in map(read_process, candidates) if p and not p.dead), MOST_NAMED))
+        self._named = [process.identity for process in named]
+        names = [f"{p.name} (pid {p.pid}, {users[owners[p.pid]]})" for p in named]
+        self._found = _few(names, len(names) + len(list(candidates)))  # the rest are only counted
 
 
 def _status(process: Process) -> bytes:
@@ -97,7 +99,5 @@ def _frozen(process: Process) -> bool:
     return state == b"FROZEN\n"
 
 
-def _few(names: Iterable[str]) -> list[str]:
-    found = list(names)
-    more = len(found) - MOST_NAMED
-    return [*found[:MOST_NAMED], f"{more} more"] if more > 0 else found
+def _few(names: list[str], total: int) -> list[str]:
+    return [*names[:MOST_NAMED], f"{total - MOST_NAMED} more"] if total > MOST_NAMED else names
