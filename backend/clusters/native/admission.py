@@ -175,7 +175,7 @@ class Admission:
         """A node that has never answered gets the benefit of the doubt."""
 
         def why_not(node: Node) -> str | None:
-            return node.hardware and obstacle(node.hardware, caller.uid, ask)
+            return obstacle(node.hardware, caller.uid, ask) if node.hardware else None
 
         able = 0
         for node in self._candidates(queue, ask):
