@@ -15,4 +15,4 @@ PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$0" -m pytest --noconftest -q -p no:cacheprovi
 @pytest.mark.timeout(900)
 @needs_vm
 def test_the_counters_on_cgroup_v2():
-    assert "4 passed" in run_in_vm("sh", "-ec", SCRIPT, sys.executable)
+    assert "5 passed" in run_in_vm("sh", "-ec", SCRIPT, sys.executable)
