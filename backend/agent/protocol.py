@@ -18,6 +18,8 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
+from .node_runs import Run
+
 
 class DeviceSettings(TypedDict):
     name: str
@@ -103,7 +105,7 @@ class Prepare(TypedDict):
     devices: list[str]
     limits: Limits
     on_limit: Literal["kill", "suspend", "warn"]
-    nodes: list[tuple[str, int]]  # each node of the job with its CPU count, for the node file
+    nodes: list[Run]  # all of the job's, for the node file
     key: JobKey | None
     temp_uid: int | None
 

@@ -157,7 +157,7 @@ class Job:
             "devices": [],
             "limits": {"mem": mem, "vmem": vmem, "time": time},
             "on_limit": "kill",
-            "nodes": [[node.agent.node, len(cpus)]],
+            "nodes": [[node.agent.node, len(cpus), 1]],
             "key": None,
             "temp_uid": None,
             **spec,

@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 
 
 def test_a_job_runs_in_its_directory_and_environment(node):
-    job = node.job(cpus=node.cpus[-1:], nodes=[["n1", 1], ["n2", 2]]).prepare()
+    job = node.job(cpus=node.cpus[-1:], nodes=[["n1", 1, 1], ["n2", 2, 1]]).prepare()
     script = 'pwd; umask; echo "$WORD|$CORRAL_JOB_ID|$CORRAL_NODE|$CORRAL_CPUS|$HOME"; cat $CORRAL_NODEFILE'
     job.start(script + "; echo oops >&2", environment=["WORD=a=b c", "CORRAL_JOB_ID=forged"], umask=0o027)
     variables = f"a=b c|{job.id}|n1|{node.cpus[-1]}|"
@@ -117,7 +117,7 @@ def test_a_script_without_an_interpreter_line_runs_in_sh(node):
 
 def test_repeated_requests_run_the_command_once(node):
     job = node.job().prepare().prepare()
-    job.spec["nodes"] = [["n1", 1], ["spare", 1]]
+    job.spec["nodes"] = [["n1", 1, 1], ["spare", 1, 1]]
     job.prepare()
     count = node.work / f"count-{node.driver}"
     script = f"cat $CORRAL_NODEFILE >> {count}"

@@ -227,7 +227,7 @@ def test_the_clock_stops_while_a_job_is_frozen(node):
 def test_another_node_of_the_job_only_stops_at_the_walltime_until_it_is_told(node):
     node.configure(kill_grace=0.1)
     began = time.monotonic()
-    job = node.job(time=600, nodes=[["n0", 1], ["n1", 1]]).prepare()
+    job = node.job(time=600, nodes=[["n0", 1, 2]]).prepare()
     step = job.exec("echo $$; exec sleep 600")
     pid = int(text_of([next(step)]))
     job.set(time=0.1)

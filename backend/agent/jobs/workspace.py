@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Container, Iterable
 from contextlib import suppress
 
+from ..node_runs import Run, unpack
 from ..removal import remove_tree
 from ..runtime import Refusal
 
@@ -40,11 +41,11 @@ def create_workspace(path: str, uid: int, gid: int) -> None:
         raise Refusal(message, "CANNOT_CREATE_TMP_DIRECTORY") from error
 
 
-def write_node_file(path: str, nodes: Iterable[tuple[str, int]]) -> None:
+def write_node_file(path: str, nodes: Iterable[Run]) -> None:
     """A line for each CPU, as MPI launchers expect."""
     try:
         with open(node_file(path) + ".new", "w") as file:
-            file.writelines(f"{node}\n" * cpus for node, cpus in nodes)
+            file.writelines(f"{node}\n" * cpus for node, cpus in unpack(nodes))
         os.rename(file.name, node_file(path))
     except OSError as error:
         message = f"cannot write the node file {node_file(path)}: {error.strerror}"

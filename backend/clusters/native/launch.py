@@ -2,6 +2,7 @@
 
 import asyncio
 
+from backend.agent import node_runs
 from backend.agent.protocol import Prepare
 from backend.clusters.native.consequences import mark_running, raise_event
 from backend.clusters.native.context import Context, limits_of, places_of
@@ -81,9 +82,9 @@ class Launcher:
         context, shares = self._context, {share.node: share for share in job.shares}
         hooks = context.config.hooks
         timeout = context.config.jobs.launch_timeout + (hooks.timeout if hooks.node_prologue else 0)
-        nodes = [(share.node, len(share.cpus)) for share in job.shares]
+        nodes = node_runs.pack((share.node, len(share.cpus)) for share in job.shares)
         names = job.nodes
-        key = key_of(job, context.ledger.marks[SECRET_MARK]) if len(nodes) > 1 else None
+        key = key_of(job, context.ledger.marks[SECRET_MARK]) if len(names) > 1 else None
 
         async def prepare(node: str) -> None:
             share = shares[node]
