@@ -1,6 +1,7 @@
 import os
 import signal
 
+import psycopg
 import pytest
 
 from backend.agent.procfs import is_running
@@ -63,6 +64,15 @@ async def test_a_node_that_can_no_longer_prepare_a_job_does_not_end_one_that_has
         (site.work / "go").touch()
         assert (site.wait(id).exit_status, (site.work / "runs").read_text()) == (5, "ran\n")
         assert site.node("local2").state == "Alive"
+
+
+def test_a_suspension_that_the_database_refuses_is_undone(dsn):
+    with local_cluster(f'[database]\ndsn = "{dsn}"') as site, psycopg.connect(dsn, autocommit=True) as admin:
+        id = site.start()
+        admin.execute("ALTER TABLE jobs ADD CHECK (state <> 'Suspended')")
+        assert "nothing was changed" in site.corral.cli("suspend", id, status=1).stderr
+        pids = site.pids(id)
+        assert pids and not any(map(is_frozen, pids)) and site.job(id).state == "Running"
 
 
 def test_a_new_agent_adopts_the_job_and_learns_its_exit_status(site):

@@ -54,7 +54,7 @@ class NativeCluster(Cluster):
         self._terminals = Terminals(context)
         clocks = Clocks(context)
         suspension = self._suspension = Suspension(context, clocks)
-        resizer = Resizer(context, suspension)
+        resizer = Resizer(context)
         finisher = Finisher(context, lambda key: self.final_usage(key))
         self._supervisor = Supervisor(
             context, Launcher(context, self._terminals), suspension, resizer, finisher, self._terminals

@@ -1,11 +1,11 @@
 """What every part of the native cluster works with."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from weakref import WeakValueDictionary
 
 from backend.agent.protocol import Limits
-from backend.clusters.native.links import Links
+from backend.clusters.native.links import Links, describe
 from backend.clusters.native.occupancy import Occupancy
 from backend.config.schema import Config, Settings
 from backend.model.errors import CorralError
@@ -40,6 +40,10 @@ class Context:
         """Nobody expects this node to answer."""
         node = self.ledger.node(name)
         return node is None or node.state in GIVEN_UP
+
+    async def must_be_reachable(self, job: Job, nodes: Iterable[str] | None = None) -> None:
+        if failures := await self.links.silent(places_of(job) if nodes is None else nodes):
+            raise CorralError(f"job {job.id} is left as it is: {describe(failures)}")
 
     async def launched(self, job: Job) -> Job:
         """Lets an action follow `corral run` at once."""

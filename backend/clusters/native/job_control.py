@@ -8,7 +8,7 @@ from backend.clusters.native.consequences import kill, raise_event, resubmit
 from backend.clusters.native.context import Context, places_of, wrong_state
 from backend.clusters.native.links import describe, on_each
 from backend.clusters.native.resize import Resizer
-from backend.clusters.native.suspension import Suspension
+from backend.clusters.native.suspension import WAITS, Suspension
 from backend.model.callers import Caller
 from backend.model.errors import CorralError, UsageError
 from backend.model.jobs import ENDED, FROZEN, ON_NODES, QUEUED, STARTED, Job, JobState
@@ -19,7 +19,6 @@ from backend.store.change import Change
 class JobControl:
     def __init__(self, context: Context, suspension: Suspension, resizer: Resizer) -> None:
         self._context = context
-        self._suspension = suspension
         self._verbs = {
             "suspend": lambda caller, job, action: suspension.suspend(job, caller.name, action.duration),
             "resume": self._resume,
@@ -71,7 +70,7 @@ class JobControl:
         if before not in FROZEN:
             return "released" if before is JobState.HOLD else "is already running"
         job = await context.ledger.wait_for(
-            job.key, lambda job: job.state is not JobState.RESUMING or job.reason.startswith("waits for")
+            job.key, lambda job: job.state is not JobState.RESUMING or job.reason.startswith(WAITS)
         )
         if job.state is JobState.SUSPENDED and not job.control.at_limit:
             raise CorralError(job.reason)
@@ -110,13 +109,13 @@ class JobControl:
         if job.ask.borrow or job.ask.on_limit == "warn":
             caller.must_be_admin("requeue a job that has --borrow or --on-limit warn")
         if job.state in ON_NODES:
-            await self._suspension.must_be_reachable(job)
+            await self._context.must_be_reachable(job)
             return f"requeued as job {(await self._end(caller, job, 'requeued')).resubmitted_as}"
         if await context.ledger.launch_of(job) is None:
             raise CorralError("ended so long ago that its command is no longer stored")
         doubtful = [name for name in job.control.unclean if not context.is_given_up(name)]
         try:
-            await self._suspension.must_be_reachable(job, doubtful)
+            await self._context.must_be_reachable(job, doubtful)
         except CorralError as error:
             raise CorralError(
                 f"{error}; it may still run there, unless an admin sets the node Dead"

@@ -64,6 +64,10 @@ class Links:
                 async with asyncio.timeout(left):
                     await self._news.setdefault(node, asyncio.Event()).wait()
 
+    async def silent(self, nodes: Iterable[str]) -> Failures:
+        doubtful = [node for node in nodes if not self.ready(node)]
+        return (await on_each(doubtful, self.reach))[1] if doubtful else {}
+
     async def ask(
         self, node: str, op: str, args: Mapping[str, Any], timeout: float, grace: float | None = GRACE
     ) -> Any:

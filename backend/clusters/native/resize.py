@@ -10,7 +10,6 @@ from backend.api.jobs import JobAction
 from backend.clusters.native.admission import check_limits
 from backend.clusters.native.context import Context, limits_of, places_of, wrong_state
 from backend.clusters.native.links import Failures, describe, on_each
-from backend.clusters.native.suspension import Suspension
 from backend.clusters.targets import listed_jobs
 from backend.model.callers import Caller
 from backend.model.errors import CorralError, UsageError
@@ -51,9 +50,8 @@ def _summary(resize: Resize, action: JobAction) -> str:
 
 
 class Resizer:
-    def __init__(self, context: Context, suspension: Suspension) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._suspension = suspension
 
     async def resize(self, caller: Caller, job: Job, action: JobAction) -> str:
         context = self._context
@@ -80,7 +78,7 @@ class Resizer:
             change.event("JOB_CHANGED", _summary(resize, action), job=job, actor=caller.name)
 
         async with context.lock(job):
-            await self._suspension.must_be_reachable(job)
+            await self._context.must_be_reachable(job)
             async with context.occupancy.lock:
                 resize = await context.ledger.commit(reserve)
             if not (failures := await self._apply(job, resize.ask, resize.shares)):

@@ -19,9 +19,9 @@ from backend.model.nodesets import fold
 from backend.model.rules import guarded
 from backend.model.units import format_duration
 from backend.store.change import Change
-from backend.store.database import DatabaseAway
 
 RETRY_SECONDS = 2.0
+WAITS = "waits for"  # starts the reason of a Resuming job that something holds up
 _NOT_YET = "; frozen there, but not yet everywhere: "
 
 
@@ -42,15 +42,6 @@ class Suspension:
         links, timeout = self._context.links, self._context.config.jobs.freeze_timeout
         nodes = places_of(job) if nodes is None else nodes
         return (await on_each(nodes, lambda node: links.ask(node, op, {"job": job.id}, timeout)))[1]
-
-    async def _silent(self, nodes: Iterable[str]) -> Failures:
-        links = self._context.links
-        doubtful = [node for node in nodes if not links.ready(node)]
-        return (await on_each(doubtful, links.reach))[1] if doubtful else {}
-
-    async def must_be_reachable(self, job: Job, nodes: Iterable[str] | None = None) -> None:
-        if failures := await self._silent(places_of(job) if nodes is None else nodes):
-            raise CorralError(f"job {job.id} is left as it is: {describe(failures)}")
 
     async def suspend(self, job: Job, actor: str, duration: float | None) -> str:
         context = self._context
@@ -82,8 +73,8 @@ class Suspension:
                 await self._freeze(job)
             try:
                 suspended = await context.ledger.commit(decide)
-            except DatabaseAway:
-                if job.state is JobState.RUNNING:
+            except CorralError:
+                if job.state is context.latest(job).state is JobState.RUNNING:
                     await self._tell(job, "thaw")
                     context.background.spawn(self.align(job, places_of(job)))
                 raise
@@ -94,7 +85,7 @@ class Suspension:
     async def _freeze(self, job: Job) -> None:
         context = self._context
         context.ledger.must_be_writable()
-        await self.must_be_reachable(job)
+        await context.must_be_reachable(job)
         if not (failures := await self._tell(job, "freeze")):
             return
         latest = context.latest(job)
@@ -163,11 +154,11 @@ class Suspension:
         context = self._context
         while borrowers := self.borrowers(job):
             await self._explain(
-                job, f"waits for {listed_jobs([b.id for b in borrowers])}, which borrowed its CPUs"
+                job, f"{WAITS} {listed_jobs([b.id for b in borrowers])}, which borrowed its CPUs"
             )
             await context.ledger.wait_for(borrowers[0].key, lambda _: False)
-        if silent := await self._silent(places_of(job)):
-            await self._explain(job, f"waits for {fold(silent)} to answer")
+        if silent := await context.links.silent(places_of(job)):
+            await self._explain(job, f"{WAITS} {fold(silent)} to answer")
             await on_each(silent, lambda node: context.links.reach(node, None))
         async with context.lock(job):
             if context.latest(job).state is JobState.RESUMING:
