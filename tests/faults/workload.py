@@ -13,6 +13,8 @@ from backend.model.jobs import Ask
 from tests.support.driver import launch
 
 LONG_JOBS = 6
+WALLTIME = 2 * 3600  # longer than a storm, and shorter than the large steps of a clock
+STARTS = "/var/lib/starts"  # each node has its own
 
 
 @dataclass
@@ -28,8 +30,9 @@ class Piece:
 
 
 class Workload:
-    def __init__(self, site, seed):
-        self.site = site
+    def __init__(self, ground, seed):
+        self.site = ground.site
+        self._has_vm = "vm" in ground.nodes.names
         self.pieces = []
         self.long = []
         self.followed = {}
@@ -91,8 +94,11 @@ class Workload:
         piece = Piece(f"piece{len(self.pieces)}x", exit_status)
         self.pieces.append(piece)
         work = "sleep 100000" if exit_status is None else f"sleep {self._random.random() * 2:.2f}"
-        script = f"echo {piece.token} >> starts; {work}; exit {exit_status or 0}"
-        ask = Ask(nodes=self._random.choice([1, 1, 2]), on=self._random.choice([None, "n[2-3]"]))
+        script = f"echo {piece.token} >> {STARTS}; {work}; exit {exit_status or 0}"
+        nodes, on = self._random.choice([1, 1, 2]), self._random.choice(["n[1-3]", "n[2-3]"])
+        if self._has_vm and self._random.random() < (0.4 if exit_status is None else 0.1):  # it is slow
+            on = "vm" if nodes == 1 else "n1,vm"
+        ask = Ask(nodes=nodes, on=on, time=WALLTIME)
         request = Submit(launch=launch(script, self.site.work), name=piece.token, ask=ask, output="/dev/null")
         piece.id = self.site.one(request).id
         if exit_status is None:

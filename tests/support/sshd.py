@@ -25,13 +25,11 @@ from pathlib import Path
 import asyncssh
 import pytest
 
-from backend.agent.bootstrap import resident_pid
+from tests.support.machine import NAMESPACES, PATH, Machine, sh
+from tests.support.vm import VmNode
 from tests.support.waiting import wait_until
 
-PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
-SSHD = shutil.which("sshd", path=PATH)
 CONTROLLERS = {"cpuset", "cpuacct", "memory", "freezer", "pids", "devices"}
-NAMESPACES = ["--net", "--mount", "--pid", "--ipc", "--uts"]
 
 
 def _obstacle():
@@ -47,14 +45,6 @@ def _obstacle():
 
 OBSTACLE = _obstacle()
 needs_sshd = pytest.mark.skipif(bool(OBSTACLE), reason=OBSTACLE or "")
-
-
-def _sh(script, *prefix, check=True, **options):
-    command = [*map(str, prefix), "sh", "-ec", script]
-    options = {"stdin": subprocess.DEVNULL, "timeout": 120, "cwd": "/"} | options
-    done = subprocess.run(command, capture_output=True, text=True, env={"PATH": PATH}, **options)
-    assert done.returncode == 0 or not check, f"{script}\n{done.stdout}{done.stderr}"
-    return done
 
 
 def _hold(script, *namespaces):
@@ -101,65 +91,27 @@ def _write_key(path):
     return key.export_public_key().decode()
 
 
-class SshNode:
+class SshNode(Machine):
     def __init__(self, lab, name, number):
+        cgroups = {key: path / f"{lab.folder.name}-{name}" for key, path in _own_cgroups().items()}
+        super().__init__(lab.folder / name, cgroups)
         self.name = name
-        self.address = f"{lab.subnet}.{number + 1}"
-        self.folder = lab.folder / name
-        self.cgroups = {key: path / f"{lab.folder.name}-{name}" for key, path in _own_cgroups().items()}
+        self.address = self.known_as = f"{lab.subnet}.{number + 1}"
+        self.ssh_options = {"HostName": self.address}
         self._lab = lab
         self._port = f"port{number}"
         self._mac = f"02:00:00:00:00:{number:02x}"
         self._holder = None
         for part in ("etc", "work", "lib"):
             (self.folder / part).mkdir(parents=True)
-        self.public_key = _write_key(self.folder / "host_key")
-
-    def run(self, script, check=True, user=None, **options):
-        """Runs a shell script on the node, as root and without SSH."""
-        become = ["setpriv", "--reuid", user, "--regid", user, "--clear-groups"] if user else []
-        return _sh(script, "nsenter", "-t", self._init, *NAMESPACES, *become, check=check, **options)
-
-    def path(self, path):
-        """One of the node's files, as seen from here."""
-        return Path(f"/proc/{self._init}/root{path}")
-
-    def pids(self, text):
-        """Pids, valid on this machine, of the node's processes whose command line has that text."""
-        namespace, found = os.readlink(f"/proc/{self._init}/ns/pid"), []
-        for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                is_here = os.readlink(process / "ns/pid") == namespace
-                if is_here and text.encode() in (process / "cmdline").read_bytes().replace(b"\0", b" "):
-                    found.append(int(process.name))
-        return found
 
     def cut(self):
         """Packets vanish, both ways, and nothing closes."""
         self._lab.in_hub(f"ip link set {self._port} nomaster")
 
-    def stall(self):
-        """TCP still answers, but sshd forwards nothing."""
-        self._signal("sshd", signal.SIGSTOP)
-
     def restore(self):
         self._lab.in_hub(f"ip link set {self._port} master hub")
-        self._signal("sshd", signal.SIGCONT)
-
-    def kill_agent(self):
-        for lock in self.path("/run/corral-agent").glob("*/agent.lock"):
-            if pid := resident_pid(str(lock.parent)):
-                os.kill(pid, signal.SIGKILL)
-
-    def kill_sshd(self):
-        """The listener and every session."""
-        wait_until(lambda: not self._signal("sshd", signal.SIGKILL))
-
-    def start_sshd(self):
-        joins = "".join(f"echo $$ >{path}/cgroup.procs\n" for path in set(self.cgroups.values()))
-        start = f"{SSHD} -f {self._lab.folder}/sshd_config -h {self.folder}/host_key -E {self.folder}/log"
-        self.run(f"{joins}rm -f /run/listener.pid\n{start}")
-        wait_until(self.path("/run/listener.pid").exists, f"sshd on {self.name}", every=0.005)
+        self.signal_sshd(signal.SIGCONT)
 
     def replace_host_key(self):
         self.kill_sshd()
@@ -211,15 +163,6 @@ class SshNode:
             with suppress(OSError):
                 state.write_text("THAWED")
 
-    def _signal(self, program, number):
-        found = []
-        for pid in self.pids(program):
-            with suppress(OSError):
-                if Path(f"/proc/{pid}/comm").read_text().startswith(program):
-                    os.kill(pid, number)
-                    found.append(pid)
-        return found
-
 
 def _removed(folder):
     with suppress(OSError):
@@ -228,10 +171,13 @@ def _removed(folder):
 
 
 class SshNodes:
-    """Nodes n1…nN. With `trusted=False`, no known_hosts has their keys. `sshd` adds to sshd_config."""
+    """Nodes n1…nN. With `trusted=False`, no known_hosts has their keys. `sshd` adds to sshd_config.
 
-    def __init__(self, count=2, *, user="root", trusted=True, sshd="", private_tmp=False):
-        self.names = [f"n{number}" for number in range(1, count + 1)]
+    With `vm`, the virtual machine lab is one more node, named "vm".
+    """
+
+    def __init__(self, count=2, *, user="root", trusted=True, sshd="", private_tmp=False, vm=False):
+        self.names = [f"n{number}" for number in range(1, count + 1)] + ["vm"] * vm
         self.private_tmp = private_tmp
         self._user, self._trusted, self._sshd = user, trusted, sshd
 
@@ -249,11 +195,14 @@ class SshNodes:
             self.uids = {"alice": 52000 + 2 * number, "admin": 52001 + 2 * number}
             for uid in self.uids.values():
                 stack.callback(shutil.rmtree, f"/tmp/corral-agent-{uid}", ignore_errors=True)
-            self._nodes = {name: SshNode(self, name, index) for index, name in enumerate(self.names, 1)}
+            self._nodes = {
+                name: VmNode(self.folder / name) if name == "vm" else SshNode(self, name, index)
+                for index, name in enumerate(self.names, 1)
+            }
             self._write_node_files()
             self._write_client_files()
-            stack.callback(self._each, SshNode.power_off)
-            self._each(SshNode.power_on)
+            stack.callback(self._each, lambda node: node.power_off())
+            self._each(lambda node: node.power_on())
             self._stack = stack.pop_all()
         return self
 
@@ -276,7 +225,7 @@ class SshNodes:
         return self.folder / "home" / user
 
     def in_hub(self, script):
-        return _sh(script, "nsenter", "-t", self._hub.pid, "--net")
+        return sh(script, "nsenter", "-t", self._hub.pid, "--net")
 
     def _each(self, action):
         with ThreadPoolExecutor(4) as pool:
@@ -286,16 +235,18 @@ class SshNodes:
         """A link's name is unique on the machine, so holding it holds the subnet."""
         for number in ((os.getpid() + step) % 250 for step in range(250)):
             link = f"corral{number}"
-            if not _sh(
+            if not sh(
                 f"ip link add {link} type veth peer uplink netns {self._hub.pid}", check=False
             ).returncode:
                 self.subnet = f"198.18.{number}"
-                _sh(f"ip address add {self.subnet}.1/24 dev {link}; ip link set {link} up")
+                sh(f"ip address add {self.subnet}.1/24 dev {link}; ip link set {link} up")
                 self.in_hub("ip link set uplink up master hub")
                 return number
         raise AssertionError("cannot make a veth link")
 
     def _write_node_files(self):
+        for node in self:
+            node.public_key = _write_key(node.folder / "host_key")
         self.key = self.folder / "key"
         public_key = _write_key(self.key)
         accounts = {"root": 0, **self.uids}
@@ -325,10 +276,14 @@ class SshNodes:
 
     def _write_client_files(self):
         self.known_hosts = self.folder / "known_hosts"
-        self.known_hosts.write_text("".join(f"{n.address} {n.public_key}" for n in self if self._trusted))
+        self.known_hosts.write_text("".join(f"{n.known_as} {n.public_key}" for n in self if self._trusted))
         self.ssh_config = self.folder / "ssh_config"
         self.ssh_config.write_text(
-            "".join(f"Host {node.name}\n  HostName {node.address}\n" for node in self)
+            "".join(
+                f"Host {node.name}\n"
+                + "".join(f"  {key} {value}\n" for key, value in node.ssh_options.items())
+                for node in self
+            )
             + f"Host *\n  User {self._user}\n  IdentityFile {self.key}\n  IdentityAgent none\n"
             + f"  UserKnownHostsFile {self.known_hosts}\n  GlobalKnownHostsFile /dev/null\n  BatchMode yes\n"
             # The address goes with the link, so a server that outlives the nodes sends nothing elsewhere.

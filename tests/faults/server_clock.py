@@ -1,20 +1,18 @@
-"""Runs in the virtual machine only: steps the clock under a server, its agent and their jobs."""
+"""Runs in the virtual machine only: steps the server's own clock, which no storm does."""
 
-import socket
 import time
 
 from backend.api.history import ShowGraphs
 from tests.support.driver import is_frozen, local_cluster
+from tests.support.vm_guest import step_clock
 from tests.support.waiting import wait_until
-
-assert socket.gethostname() == "vm-lab", "this steps the machine's clock"
 
 with local_cluster("[cluster]\njobs_per_cpu = 4\n", nodes=1) as site:
     timed, frozen = site.start(time=1800), site.start()
     ending = site.start("until test -e go; do sleep 1; done; exit 6")
     site.act("suspend", frozen)
     for step in (7200, -14400):
-        time.clock_settime(time.CLOCK_REALTIME, time.time() + step)
+        step_clock(step)
         stepped = time.time()
 
         def is_sampled_again(stepped=stepped):
