@@ -109,6 +109,21 @@ def test_a_node_that_answers_but_never_takes_the_job(site, nodes):
     assert site.node("n1").state == "Suspected"
 
 
+def test_a_resume_waits_for_a_node_whose_silence_is_not_yet_noticed(site, nodes):
+    id = site.start("exec sleep 1006", nodes=2)
+    site.act("suspend", id, duration=2)
+    nodes["n2"].cut()
+    try:
+        site.wait_for_node("n2", "Suspected")
+        wait_until(lambda: site.job(id).reason.startswith(("waits for n2", "could not", "running")))
+    finally:
+        nodes["n2"].restore()
+    assert "RESUME_ERROR" not in site.types(id)
+    site.wait_for_node("n2", "Alive")
+    site.wait(id, "Running")
+    assert [node.frozen_jobs().get(id, False) for node in nodes] == [False, False]
+
+
 def test_silence_touches_no_job_and_a_returning_node_first_loses_the_ended_ones(site, nodes):
     node = nodes["n1"]
     kept, doomed = site.start("exec sleep 1001", on="n1"), site.start("exec sleep 1002", on="n1")

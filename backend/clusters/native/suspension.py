@@ -12,7 +12,7 @@ from backend.clusters.native.context import Context, places_of, wrong_state
 from backend.clusters.native.hooks import run_hook
 from backend.clusters.native.links import Failures, describe, on_each
 from backend.clusters.targets import listed_jobs
-from backend.fleet.errors import AgentRefusal
+from backend.fleet.errors import AgentRefusal, Unreachable
 from backend.model.errors import CorralError
 from backend.model.jobs import FROZEN, QUEUED, STARTED, Job, JobState
 from backend.model.nodesets import fold
@@ -170,6 +170,7 @@ class Suspension:
         )
 
     async def _thaw(self, job: Job) -> None:
+        """If a node falls silent meanwhile, the job stays Resuming, and so the supervisor starts over."""
         context, hooks = self._context, self._context.config.hooks
         failures: Failures = {}
         hook = (
@@ -181,6 +182,8 @@ class Suspension:
             await self._clocks.put_right(job)
         if not hook and (failures := await self._tell(job, "thaw")):
             await self._tell(job, "freeze", [node for node in job.nodes if context.links.ready(node)])
+            if all(isinstance(error, Unreachable) for error in failures.values()):
+                return
 
         def decide(change: Change, job: Job) -> None:
             if not hook and not failures:
