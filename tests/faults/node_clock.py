@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from backend.api.health import CheckNodes
+from backend.model.errors import CorralError
 from tests.faults.checks import wait_for_live_graph
 from tests.faults.ground import SETTLE_SECONDS
+from tests.faults.workload import WALLTIME
 from tests.support.waiting import wait_until
 
 STEPS = (3 * 3600, -7 * 3600, 8, -9)
@@ -25,10 +27,7 @@ class ClockStep:
     @contextmanager
     def __call__(self, ground, node):
         site = ground.site
-        self._resting = site.start(on=node.name)
-        self._asked = time.time()
-        self._timed = site.start(on=node.name, time=TIMER)
-        site.act("suspend", self._resting, duration=TIMER)
+        wait_until(lambda: self._start_timers(site, node), timeout=SETTLE_SECONDS, every=1)
         losses = site.types(node=node.name).count("NODE_UNREACHABLE")
         node.step_clock(self.seconds)
         wait_for_live_graph(ground, node, QUIET)
@@ -36,8 +35,22 @@ class ClockStep:
         _check_skew_is_seen(site, node)
         yield
 
+    def _start_timers(self, site, node):
+        """False if the emulated node was too slow for a launch or a freeze, which suspects it."""
+        try:
+            self._resting = site.start(on=node.name)
+            self._lasting = site.start(on=node.name, time=WALLTIME)
+            self._asked = time.time()
+            self._timed = site.start(on=node.name, time=TIMER)
+            if site.attempt("suspend", self._resting, duration=TIMER).ok:
+                return True
+        except (CorralError, TimeoutError) as error:
+            print(f"trying again: {error}")
+        site.act_on_nodes(node.name, "state", "Alive")
+        return False
+
     def check_timers(self, ground, node):
-        """Neither ran out early. Other faults may make them late, but not by a large step."""
+        """None ran out early. Other faults may make them late, but not by a large step."""
         site = ground.site
         timed = site.wait(self._timed)
         assert timed.state == "Error" and "WALLTIME" in site.types(timed.id), timed
@@ -46,7 +59,12 @@ class ClockStep:
         ((_, resumed),) = site.detail(self._resting).pauses
         assert self._asked + TIMER <= resumed < self._asked + TIMER + SETTLE_SECONDS
         assert node.frozen_jobs()[self._resting] is False
-        site.act("kill", self._resting)
+        for verb in ("suspend", "resume"):  # which makes the agent reckon anew how long the job has run
+            site.act(verb, self._lasting)
+        wait_for_live_graph(ground, node, 1)
+        for id in (self._resting, self._lasting):
+            assert (job := site.job(id)).state == "Running", job
+            site.act("kill", id)
 
 
 def _check_skew_is_seen(site, node):

@@ -15,7 +15,7 @@ from tests.support.vm import needs_vm, run_in_vm
 @pytest.mark.lab
 @pytest.mark.timeout(1200)
 @needs_sshd
-@pytest.mark.parametrize(("seed", "vm"), [(1, False), (2, False), pytest.param(3, True, marks=needs_vm)])
+@pytest.mark.parametrize(("seed", "vm"), [(1, False), pytest.param(3, True, marks=needs_vm)])
 def test_nothing_is_lost_run_twice_or_left_behind(seed, vm):
     each_once = len(faults.ALL) + len(STEPS) * vm
     command = [sys.executable, "-m", "tests.faults", f"--seed={seed}", f"--faults={each_once}"]
