@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -161,3 +162,14 @@ def test_a_launch_that_hangs_holds_up_nothing_else(node):
         ending = node.agent.request("end", job=job.id, note="")
     assert ending.result()["failures"] == []
     wait_until(lambda: not launch.frames.empty())
+
+
+def test_a_shell_that_is_starting_a_command_freezes(node):
+    """On cgroup v1 the kernel misses a parent that is just beginning to wait in vfork."""
+    job = node.run("for n in 1 2 3; do while :; do /bin/true; done & echo $!; done; wait")
+    shells = job.printed_pids(3)
+    for _ in range(150):
+        job.call("freeze")
+        assert node.driver == "processes" or job.frozen_in_kernel(shells)  # a signal waits for the vfork
+        job.call("thaw")
+        time.sleep(0.002)  # lets the shells run on to another moment

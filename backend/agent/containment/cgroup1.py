@@ -103,6 +103,13 @@ class Cgroup1(Cgroup):
     def _begin_freeze(self) -> None:
         write(f"{self.members}/freezer.state", "FROZEN")
 
+    def _freeze_complete(self) -> bool:
+        if self.is_frozen():
+            return True
+        # The kernel asks each task once, and misses a parent that is just beginning to wait in vfork.
+        self._begin_freeze()
+        return False
+
     def _kill_pass(self) -> bool:
         if not self.pids():
             return True
