@@ -5,12 +5,11 @@ import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from threading import Thread
-from typing import Any, TypeVar
+from typing import Any
 
 from backend.model.errors import CorralError
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 
 class Background:
@@ -19,7 +18,7 @@ class Background:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+    def spawn[Result](self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._finished)
@@ -40,7 +39,7 @@ class Background:
 _unattended = Background()
 
 
-async def as_finished(works: Iterable[Coroutine[Any, Any, Result]]) -> AsyncIterator[Result]:
+async def as_finished[Result](works: Iterable[Coroutine[Any, Any, Result]]) -> AsyncIterator[Result]:
     """Runs them all at once and yields each result as it comes. They go on if the reader leaves."""
     finished: asyncio.Queue[asyncio.Task[Result]] = asyncio.Queue()
     tasks = [_unattended.spawn(work) for work in works]
@@ -50,7 +49,7 @@ async def as_finished(works: Iterable[Coroutine[Any, Any, Result]]) -> AsyncIter
         yield (await finished.get()).result()
 
 
-async def in_own_thread(work: Callable[[], Result]) -> Result:
+async def in_own_thread[Result](work: Callable[[], Result]) -> Result:
     """For long blocking work, which would starve the shared pool and hold up the server's exit."""
     outcome: Future[Result] = Future()
     outcome.set_running_or_notify_cancel()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from backend.api.server import Summary
 from console.actions import ACTIONS, Action
@@ -11,11 +11,7 @@ from console.link import Link
 from console.preferences import Preferences
 from console.spans import Span
 from console.theme import Palette
-
-if TYPE_CHECKING:
-    from console.widgets.dialogs import Dialog
-
-Answer = TypeVar("Answer")
+lazy from console.widgets.dialogs import Dialog
 
 
 class Navigator(Protocol):
@@ -86,7 +82,7 @@ class Desk:
             self.status = None
             self.navigator.rearrange()
 
-    def show(self, dialog: "Dialog[Answer]", then: Callable[[Answer], object] | None = None) -> None:
+    def show[Answer](self, dialog: Dialog[Answer], then: Callable[[Answer], object] | None = None) -> None:
         """Opens a dialog; `then` gets the answer, unless the user cancels."""
 
         def close(answer: Answer | None) -> None:

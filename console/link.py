@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
-from typing import Generic, TypeVar
 
 from backend.api.aclient import AsyncClient
 from backend.api.request import Request
@@ -11,7 +10,6 @@ from backend.api.server import Hello, Session
 from backend.api.wire import ServerAway
 from backend.model.errors import CorralError, UsageError
 
-Item = TypeVar("Item")
 Connect = Callable[[], Awaitable[AsyncClient]]
 
 RETRY_SECONDS = 1.0
@@ -34,7 +32,7 @@ class Link:
         self._tasks: set[asyncio.Task[None]] = set()
 
     @classmethod
-    async def open(cls, connect: Connect) -> "Link":
+    async def open(cls, connect: Connect) -> Link:
         client = await connect()
         return cls(connect, client, await client.call(Hello()))
 
@@ -92,7 +90,7 @@ class Link:
         self.client.close()
 
 
-class Feed(Generic[Item]):
+class Feed[Item]:
     """One standing request. It is asked again after a reconnection, and after a failure that may pass."""
 
     def __init__(

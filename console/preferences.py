@@ -31,7 +31,7 @@ def preferences_path() -> Path:
 def load_preferences(path: Path) -> Preferences:
     try:
         return _read(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return Preferences()
     except OSError as error:
         if not os.path.exists(path):  # in a folder that this user cannot enter, as after `su`

@@ -9,7 +9,7 @@ from typing import Self
 from msgspec import DecodeError
 
 from backend.api import wire
-from backend.api.request import Reply, Request
+from backend.api.request import Request
 from backend.config.home import Home
 
 
@@ -37,11 +37,11 @@ class AsyncClient:
     async def wait_closed(self) -> None:
         await asyncio.wait([self._reading])
 
-    async def call(self, request: Request[Reply]) -> Reply:
+    async def call[Reply](self, request: Request[Reply]) -> Reply:
         """The last item of the answer."""
         return [item async for item in self.stream(request)][-1]
 
-    async def stream(
+    async def stream[Reply](
         self, request: Request[Reply], inputs: AsyncIterable[object] | None = None
     ) -> AsyncGenerator[Reply]:
         """Closing the generator cancels the request."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Self
 
-from backend.api.request import Reply, Request
+from backend.api.request import Request
 from backend.api.wire import connect, connection_lost, frame, read_server_frame, reply_decoder, request_frame
 from backend.config.home import Home
 
@@ -28,11 +28,11 @@ class Client:
         self._lines.close()
         self.socket.close()
 
-    def call(self, request: Request[Reply]) -> Reply:
+    def call[Reply](self, request: Request[Reply]) -> Reply:
         """The last item of the answer."""
         return list(self.stream(request))[-1]
 
-    def stream(self, request: Request[Reply]) -> Iterator[Reply]:
+    def stream[Reply](self, request: Request[Reply]) -> Iterator[Reply]:
         """With a time-out set on `socket`, silence raises TimeoutError, after which the client is spent."""
         decode = reply_decoder(type(request)).decode
         self._number += 1

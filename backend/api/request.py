@@ -4,14 +4,10 @@ A request is answered by any number of items of its reply type, then by an end o
 One with `follow` set goes on until the client cancels it.
 """
 
-from typing import Generic, TypeVar
-
 from msgspec import Struct
 
-Reply = TypeVar("Reply")
 
-
-class Request(Struct, Generic[Reply], tag=True, tag_field="op", kw_only=True, omit_defaults=True):
+class Request[Reply](Struct, tag=True, tag_field="op", kw_only=True, omit_defaults=True):
     pass
 
 

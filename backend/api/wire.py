@@ -59,7 +59,7 @@ def request_frame(number: int, request: Request[Any]) -> bytes:
 
 
 @cache
-def reply_decoder(request_type: type) -> "json.Decoder[Any]":
+def reply_decoder(request_type: type) -> json.Decoder[Any]:
     return json.Decoder(get_args(vars(request_type)["__orig_bases__"][0])[0])
 
 

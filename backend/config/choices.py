@@ -20,7 +20,7 @@ class Choices(msgspec.Struct, frozen=True, kw_only=True):
     remembered: bool = False
 
     @classmethod
-    def recall(cls, home: Home) -> "Choices":
+    def recall(cls, home: Home) -> Choices:
         file = home.path / FILE_NAME
         try:
             return msgspec.json.decode(file.read_bytes(), type=cls)
@@ -31,7 +31,7 @@ class Choices(msgspec.Struct, frozen=True, kw_only=True):
                 f"{file} is damaged; remove it, and give `corral up` its options again"
             ) from None
 
-    def or_recalled(self, home: Home) -> "Choices":
+    def or_recalled(self, home: Home) -> Choices:
         return self if self.as_options() else self.recall(home)
 
     def as_options(self) -> list[str]:

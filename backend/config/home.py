@@ -20,7 +20,7 @@ class Home:
         self.agents = self.path / "agents"
 
     @classmethod
-    def own(cls) -> "Home":
+    def own(cls) -> Home:
         """Where this user's own server lives."""
         if chosen := os.environ.get("CORRAL_HOME"):
             return cls(chosen)
@@ -29,7 +29,7 @@ class Home:
         return cls(Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "corral")
 
     @classmethod
-    def find(cls) -> "Home":
+    def find(cls) -> Home:
         """The home to talk to: the site's, for a user who runs no server of their own."""
         own, site = cls.own(), cls(SITE_HOME)
         if os.environ.get("CORRAL_HOME") or os.path.exists(own.socket) or os.path.exists(own.config_file):

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import asyncssh
 from asyncssh import SSHClientConnection, SSHKey
@@ -26,8 +26,6 @@ BUSY_SECONDS = 20  # for which a connection that sshd drops is tried again in si
 MAX_HOPS = 8
 KEEPALIVE_SECONDS = 3
 FAST_CIPHERS_FIRST = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
-
-Result = TypeVar("Result")
 
 
 class Dialer:
@@ -108,7 +106,7 @@ class Dialer:
 
         return await self._attempt(route, hops, log_in)
 
-    async def _attempt(
+    async def _attempt[Result](
         self,
         route: Route,
         hops: list[Route],
@@ -122,7 +120,7 @@ class Dialer:
             try:
                 async with self._sshds[route.address, route.jump], self._turn(), asyncio.timeout(seconds):
                     return await handshake(tunnel)
-            except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError):  # as at MaxStartups
+            except asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError:  # as at MaxStartups
                 give_up_at = give_up_at or time.monotonic() + BUSY_SECONDS
                 if time.monotonic() > give_up_at:
                     raise ConnectFailure("its sshd keeps dropping the connection before login") from None

@@ -5,7 +5,7 @@ import resource
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from backend.agent.package import Package
 from backend.agent.protocol import FEW_HOSTS, JobHost
@@ -21,9 +21,7 @@ from backend.fleet.reports import Report, ReportHandler
 from backend.fleet.streams import Stream
 from backend.model.errors import CorralError
 from backend.model.text import printable
-
-if TYPE_CHECKING:
-    from backend.fleet.ssh import SshTransport
+lazy from backend.fleet.ssh import SshTransport  # asyncssh is slow to import, and local nodes do without
 
 __all__ = ["AgentRefusal", "AgentTimeout", "Fleet", "Report", "Unreachable"]
 
@@ -210,9 +208,7 @@ class Fleet:
             self._ssh.close()
 
     @cached_property
-    def _ssh(self) -> "SshTransport":
-        from backend.fleet.ssh import SshTransport  # asyncssh is slow to import, and local nodes do without
-
+    def _ssh(self) -> SshTransport:
         return SshTransport(self._package, self._cluster_id, self._settings, self._home.known_hosts)
 
     def _chosen(self, nodes: Iterable[str] | None) -> list[Member]:

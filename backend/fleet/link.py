@@ -59,7 +59,7 @@ def decode(raw: Raw, type: Any) -> Any:
 class Exchange:
     """One request in progress."""
 
-    def __init__(self, link: "Link", number: int, *, streaming: bool) -> None:
+    def __init__(self, link: Link, number: int, *, streaming: bool) -> None:
         self.link = link
         self.number = number
         self.result: Raw | None = None
@@ -123,8 +123,8 @@ class Link:
         self,
         node: str,
         pipe: Pipe,
-        on_news: Callable[["Link", Frame, int], None],
-        on_close: Callable[["Link"], None],
+        on_news: Callable[[Link, Frame, int], None],
+        on_close: Callable[[Link], None],
     ) -> None:
         self.node = node
         self.pipe = pipe

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from backend.agent.link import MAX_FRAME, REPORT_WINDOW, REPORT_WINDOW_BYTES
 from backend.fleet.backoff import Backoff
@@ -14,11 +14,10 @@ from backend.fleet.link import BadFrame, Frame, Link, decode
 from backend.model.errors import CorralError
 
 log = logging.getLogger(__name__)
-Body = TypeVar("Body")
 
 
 @dataclass(frozen=True, slots=True)
-class Report(Generic[Body]):
+class Report[Body]:
     """Within a stream and a kind, `seq` rises, with gaps. After a server restart a report may come again."""
 
     stream: str

@@ -89,7 +89,7 @@ def _keypairs(keys: tuple[Path, ...], certificates: tuple[Path, ...], versions: 
             pairs += asyncssh.load_keypairs(
                 [key], None, certificates, skip_public=True, ignore_encrypted=True
             )
-        except (OSError, ValueError):
+        except OSError, ValueError:
             continue  # as ssh does; the SSH agent may hold the key
     return pairs
 

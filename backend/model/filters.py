@@ -50,7 +50,6 @@ _ALIASES = {"partition": "queue", "memory": "mem", "flags": "flag", "job": "id"}
 
 _QUOTED = r""" "[^"]*" | '[^']*' """
 _SIGN = r"(?::?[<>]=?|!=|==?|:)"
-# Atomic groups, because possessive repeats match wrongly before Python 3.11.5.
 _TERM = re.compile(
     rf"""(?>(?P<no>[-!](?=\S))?)
     (?: (?>(?P<key>[a-z_]+) \s* (?P<sign>{_SIGN}) (?P<gap>\s*)

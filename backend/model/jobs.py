@@ -159,7 +159,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     def cpu_count(self) -> int:
         return self.cpus or sum(len(share.cpus) for share in self.shares) or self.ask.cpus * self.ask.nodes
 
-    def with_control(self, **fields: object) -> "Job":
+    def with_control(self, **fields: object) -> Job:
         return replace(self, control=replace(self.control, **fields))
 
     def run_seconds(self, now: float) -> float | None:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from math import prod
 
+lazy from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+
 from backend.model.errors import UsageError
 
 MAX_NODES = 100_000
@@ -63,12 +65,9 @@ def _expand(text: str) -> tuple[str, ...]:
     names: set[str] = set()
     for term in [tight] if has_operators else terms:
         if has_operators or "[" in term:
-            # Imported late: most commands never meet a range.
-            from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
-
             try:
                 names.update(NodeSet(term, resolver=RESOLVER_NOGROUP))
-            except (NodeSetException, ValueError):
+            except NodeSetException, ValueError:
                 raise malformed from None
         else:
             names.add(term)
@@ -84,6 +83,4 @@ def fold(names: Iterable[str]) -> str:
 
 @lru_cache(maxsize=1024)
 def _fold(names: frozenset[str]) -> str:
-    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
-
     return str(NodeSet(",".join(names), resolver=RESOLVER_NOGROUP))

@@ -89,7 +89,7 @@ def parse_when(text: str, now: float | None = None) -> float:
             )
             return (moment if moment.timestamp() > now else moment + timedelta(days=1)).timestamp()
         return datetime.fromisoformat(value.upper()).timestamp()
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise UsageError(f"{text!r} is not a time: write it like +10m, 22:00 or '2030-01-31 22:00'") from None
 
 

@@ -38,6 +38,7 @@ from backend.server.views import Views
 from backend.store.change import Change
 from backend.store.ledger import Ledger
 from backend.tasks import Background
+lazy from backend.clusters.attached import attach
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +56,6 @@ _NEED_A_RESTART: dict[str, Callable[[Config], object]] = {
 def _make_cluster(settings: Settings, ledger: Ledger, fleet: Fleet) -> Cluster:
     if settings.config.cluster.kind == "native":
         return NativeCluster(settings, ledger, fleet)
-    from backend.clusters.attached import attach
-
     return attach(settings, ledger, fleet)
 
 

@@ -10,6 +10,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+lazy import base64
+lazy import http.client
+lazy import smtplib
+lazy import ssl
+lazy import urllib.parse
+lazy import urllib.request
+lazy from email.message import EmailMessage
+lazy from email.utils import formatdate, make_msgid
 
 from msgspec import Struct
 
@@ -82,11 +90,6 @@ def channels(config: Notify, recipient: str, uid: int | None) -> dict[str, Send]
 
 
 def _mail(config: Notify, to: str, message: Message) -> None:
-    import smtplib
-    import ssl
-    from email.message import EmailMessage
-    from email.utils import formatdate, make_msgid
-
     host = socket.gethostname()
     mail = EmailMessage()
     mail["From"] = config.sender or f"corral@{host}"
@@ -109,11 +112,6 @@ def _mail(config: Notify, to: str, message: Message) -> None:
 
 
 def _post(url: str, message: Message) -> None:
-    import base64
-    import http.client
-    import urllib.parse
-    import urllib.request
-
     class NoRedirect(urllib.request.HTTPRedirectHandler):
         """A redirected POST would lose its body, and still seem to succeed."""
 

@@ -42,7 +42,7 @@ class _Inputs:
     def __init__(self, call: Call) -> None:
         self._queue = call.inputs
 
-    def __aiter__(self) -> "_Inputs":
+    def __aiter__(self) -> _Inputs:
         return self
 
     async def __anext__(self) -> object:

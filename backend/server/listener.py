@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 from functools import partial, reduce
 from operator import or_
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import DecodeError, json
 
@@ -25,7 +25,6 @@ from backend.server.allowance import LEAST_REQUEST, Allowance
 from backend.server.routes import Call, Routes
 
 log = logging.getLogger(__name__)
-Value = TypeVar("Value")
 
 MAX_REQUESTS = 128  # at once on a connection
 MAX_INPUTS = 64
@@ -98,7 +97,7 @@ class Listener:
                 await self._serve(caller, allowance, reader, writer)
         except CorralError as error:
             writer.write(frame(id=0, error=str(error)))
-        except (ConnectionError, asyncio.CancelledError):
+        except ConnectionError, asyncio.CancelledError:
             pass
         finally:
             del self._connections[task]
@@ -192,7 +191,7 @@ async def _next_frame(reader: asyncio.StreamReader, allowance: Allowance) -> Cli
         allowance.give_back(len(start))
 
 
-def _decoded(decode: Callable[[Any], Value], data: object) -> Value:
+def _decoded[Value](decode: Callable[[Any], Value], data: object) -> Value:
     try:
         return decode(data)
     except (DecodeError, RecursionError, UnicodeError) as error:

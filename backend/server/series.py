@@ -5,7 +5,6 @@ GAP is minus infinity, so that a maximum passes over it and a sum that lacks a t
 
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from backend.agent.samples import BlockDecoder
 
@@ -14,10 +13,7 @@ CPU, MEM = 0, 1
 CHANNELS = {"cpu": CPU, "mem": MEM}
 LIVE_SECONDS = 330  # the console's first graphs span five minutes
 
-if TYPE_CHECKING:
-    Series = array[float]
-else:
-    Series = array  # it takes no argument before Python 3.12
+type Series = array[float]
 decode_blocks = BlockDecoder(GAP).decode
 _ONE_GAP = array("f", [GAP])
 

@@ -49,7 +49,7 @@ class Change:
         written = self.jobs or self.nodes or self.queues or self.marks or self.events or self.notices
         return bool(written) or self.last_job != self._base.last_job
 
-    def absorb(self, later: "Change") -> None:
+    def absorb(self, later: Change) -> None:
         self.last_job, self.last_event = later.last_job, later.last_event
         self.jobs |= later.jobs
         self.nodes |= later.nodes

@@ -95,7 +95,7 @@ class Batch:
         ]
         self.needs.update((table, time - time % HOUR) for table in SPANS if table != BLOCKS)
 
-    def absorb(self, other: "Batch") -> None:
+    def absorb(self, other: Batch) -> None:
         self.blocks += other.blocks
         self.minutes += other.minutes
         self.named += other.named

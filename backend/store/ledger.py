@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from backend.model.errors import CorralError
 from backend.model.jobs import ENDED, Job, Launch
@@ -15,7 +15,6 @@ from backend.store.database import Database, DatabaseAway
 from backend.store.writer import Writer
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 RECENT_JOBS = 4096
 BATCH = 500  # decisions a commit, so that a flood of them does not stall the loop
@@ -50,7 +49,7 @@ class Ledger:
         self._wake = asyncio.Event()
 
     @classmethod
-    async def open(cls, database: Database) -> "Ledger":
+    async def open(cls, database: Database) -> Ledger:
         ledger = cls(database)
         async with ledger._writer.opening() as connection:
             ledger.cluster_id, _, ledger.last_job, ledger.last_event = await records.read_position(connection)
@@ -135,7 +134,7 @@ class Ledger:
         if self.away:
             raise DatabaseAway(f"nothing was changed: {self.away}")
 
-    async def commit(self, decide: Callable[[Change], Result]) -> Result:
+    async def commit[Result](self, decide: Callable[[Change], Result]) -> Result:
         """Returns what `decide` returned, once its change is durable. If it raises, nothing changes."""
         self.must_be_writable()
         outcome: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
@@ -143,7 +142,7 @@ class Ledger:
         self._wake.set()
         return await outcome
 
-    async def insist(self, decide: Callable[[Change], Result]) -> Result:
+    async def insist[Result](self, decide: Callable[[Change], Result]) -> Result:
         """Commits once the database is back. `decide` may run again after it has taken effect."""
         while True:
             try:

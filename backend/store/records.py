@@ -1,7 +1,7 @@
 """The SQL of jobs, nodes, queues and events."""
 
 import re
-from typing import LiteralString, TypeVar
+from typing import LiteralString
 
 from msgspec import json
 
@@ -9,8 +9,6 @@ from backend.model.events import Event
 from backend.model.jobs import Job, Launch
 from backend.store.change import Change
 from backend.store.database import Connection
-
-Record = TypeVar("Record")
 
 _JOBS = """
 jobs AS (
@@ -95,7 +93,9 @@ async def read_position(connection: Connection) -> tuple[str, int, int, int]:
     return tuple(row)
 
 
-async def read_named(connection: Connection, table: LiteralString, kind: type[Record]) -> dict[str, Record]:
+async def read_named[Record](
+    connection: Connection, table: LiteralString, kind: type[Record]
+) -> dict[str, Record]:
     rows = await (await connection.execute(f"SELECT name, record::text FROM {table}")).fetchall()
     return {name: json.decode(record, type=kind) for name, record in rows}
 

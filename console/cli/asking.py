@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Iterator
 
 from backend.api.client import Client
-from backend.api.request import Outcome, Reply, Request
+from backend.api.request import Outcome, Request
 from backend.config.home import Home
 from console.cli.terminal import complain, say
+lazy from backend.model.filters import join_words
+lazy from console.cli.machine import show_json
 
 
-def call(request: Request[Reply]) -> Reply:
+def call[Reply](request: Request[Reply]) -> Reply:
     with Client(Home.find()) as client:
         return client.call(request)
 
 
-def stream(request: Request[Reply]) -> Iterator[Reply]:
+def stream[Reply](request: Request[Reply]) -> Iterator[Reply]:
     with Client(Home.find()) as client:
         yield from client.stream(request)
 
@@ -21,8 +23,6 @@ def stream(request: Request[Reply]) -> Iterator[Reply]:
 def filter_text(words: list[str]) -> str:
     if not words:
         return ""
-    from backend.model.filters import join_words
-
     return join_words(words)
 
 
@@ -30,8 +30,6 @@ def report(outcomes: Iterable[Outcome], noun: str, as_json: bool, force_with: st
     """A line for each target, on stderr where it failed."""
     outcomes = list(outcomes)
     if as_json:
-        from console.cli.machine import show_json
-
         show_json(outcomes)
     for outcome in outcomes:
         names_itself = outcome.message.startswith("there is no ")

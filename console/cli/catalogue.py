@@ -1,6 +1,7 @@
 """Every command, and where it lives. Only the one that is asked for is imported."""
 
 from importlib import import_module
+lazy from difflib import get_close_matches
 
 from backend.model.errors import UsageError
 from console.cli.command import Command
@@ -98,8 +99,6 @@ def choose(words: list[str]) -> tuple[Command, str, list[str]]:
 
 
 def explain_unknown(name: str) -> str:
-    from difflib import get_close_matches
-
     group, _, verb = name.partition(" ")
     if group in GROUPS:
         verbs = [known.split()[1] for known in LISTED if known.startswith(f"{group} ")]

@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from typing import Any, NoReturn
+lazy from difflib import get_close_matches
 
 from backend.model.errors import CorralError, UsageError
 
@@ -104,8 +105,6 @@ class Command:
     def _explain(self, word: str) -> str:
         if not word.startswith("-"):
             return "put -- before the command to run" if self.program else f"unexpected argument {word!r}"
-        from difflib import get_close_matches
-
         close = get_close_matches(word.partition("=")[0], self.long_options, n=1)
         return f"unknown option {word}" + (f"; did you mean {close[0]}?" if close else "")
 

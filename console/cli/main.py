@@ -6,6 +6,8 @@ import os
 import sys
 
 from backend.model.errors import CorralError, UsageError
+lazy from console.cli.catalogue import choose
+lazy from console.cli.terminal import complain
 
 INTERRUPTED = 130
 PIPE_CLOSED = 141
@@ -30,29 +32,21 @@ def main() -> int:
         _discard_output()
         return PIPE_CLOSED
     except CorralError as error:
-        _complain(str(error))
+        complain(str(error))
         return 2 if isinstance(error, UsageError) else 1
     except OSError as error:
         _discard_output()
-        _complain(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+        complain(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
         return 1
 
 
 def _run(words: list[str]) -> int:
     gc.disable()  # importing makes many objects and no garbage
-    from console.cli.catalogue import choose
-
     command, name, rest = choose(words)
     options = command.parse(name, rest)
     gc.freeze()
     gc.enable()
     return command.run(options) or 0
-
-
-def _complain(message: str) -> None:
-    from console.cli.terminal import complain
-
-    complain(message)
 
 
 def _discard_output() -> None:

@@ -2,13 +2,10 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
 from unicodedata import category, east_asian_width
 
 from backend.model.text import printable
 from console.cli.terminal import BOLD, colour_of, columns, paint
-
-Row = TypeVar("Row")
 
 GAP = "  "
 BATCH_ROWS = 20_000
@@ -116,7 +113,7 @@ def show_pages(pages: Iterable[list[Column]], fitted: bool = True) -> int:
     return shown
 
 
-def gathered(pages: Iterable[list[Row]]) -> Iterator[list[Row]]:
+def gathered[Row](pages: Iterable[list[Row]]) -> Iterator[list[Row]]:
     """At least one batch. Most lists fit in one, and so are aligned as a whole."""
     batch: list[Row] = []
     for page in pages:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 from typing import TextIO
+lazy from threading import Event, Thread
 
 from backend.model.text import printable
 
@@ -75,8 +76,6 @@ def progress(text: str) -> Iterator[Progress]:
     if not is_rich(sys.stderr):
         yield shown
         return
-    from threading import Event, Thread
-
     finished, started = Event(), monotonic()
 
     def spin() -> None:

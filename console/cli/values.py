@@ -1,12 +1,10 @@
 """Readers for the values of options. Sizes and durations are in backend.model.units."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+lazy from signal import SIGRTMAX, Signals
 
 from backend.model.errors import UsageError
 from backend.model.units import parse_duration
-
-Word = TypeVar("Word", bound=str)
 
 SCHEDULERS = ("slurm", "oar")
 MAX_COUNT = 1_000_000_000
@@ -31,7 +29,7 @@ def seconds(text: str) -> float:
     return value
 
 
-def one_of(choices: Iterable[Word]) -> Callable[[str], Word]:
+def one_of[Word: str](choices: Iterable[Word]) -> Callable[[str], Word]:
     known = {choice.lower(): choice for choice in choices}
 
     def read(text: str) -> Word:
@@ -43,8 +41,6 @@ def one_of(choices: Iterable[Word]) -> Callable[[str], Word]:
 
 
 def signal_number(text: str) -> int:
-    from signal import SIGRTMAX, Signals
-
     name = text.strip().upper().removeprefix("SIG")
     if name.isdecimal() and len(name) <= 2 and 1 <= int(name) <= SIGRTMAX:
         return int(name)

@@ -96,5 +96,5 @@ def _start_jobs(home: Home) -> None:
         for id in ids:
             try:
                 client.call(WaitForJob(id=id, state=JobState.RUNNING))
-            except (CorralError, TimeoutError):
+            except CorralError, TimeoutError:
                 return  # the console says why, as it would for any job

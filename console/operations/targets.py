@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from backend.api.request import Outcome, Request
 from backend.api.wire import ServerAway
@@ -15,8 +15,6 @@ from console.actions import Handlers
 from console.activity import Note, Run
 from console.desk import Desk
 from console.widgets.dialogs import Confirm
-
-Item = TypeVar("Item")
 
 
 class Target(NamedTuple):
@@ -94,7 +92,7 @@ def result(target: str, ok: bool, text: str) -> Note:
     return Note(target, text, "" if ok else "bad", ok)
 
 
-def send(
+def send[Item](
     desk: Desk,
     title: str,
     requests: Sequence[Request[Item]],
@@ -126,7 +124,7 @@ def send(
     desk.link.spawn(work())
 
 
-async def _collect(
+async def _collect[Item](
     desk: Desk, run: Run, requests: Sequence[Request[Item]], notes: Callable[[Item], Iterable[Note]]
 ) -> None:
     if desk.link.trouble:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 
+lazy import plotext
+
 from console import words
 from console.spans import Line, Span, merged
 
@@ -125,8 +127,6 @@ def _plot(curves: list[list[float | None]], roles: list[str], columns: int, rows
     grid = [[(" ", "")] * columns for _ in range(rows)]
     if not any(map(finite, curves)):
         return grid
-    import plotext
-
     plotext.terminal.limit(False, False)
     figure = plotext.figure
     figure.clear()

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from console import words
 from console.spans import Line, bar
 
-Row = TypeVar("Row")
 ROOMY = 110  # from this width on, columns are two cells apart even if some must be left out
 EXTRA = 8  # from this rank on, a column waits until the others' text is whole, or READABLE
 READABLE = 40
 
 
 @dataclass(frozen=True, eq=False)
-class Column(Generic[Row]):
+class Column[Row]:
     title: str
     cell: Callable[[Row, int], Line]  # gets the width
     width: int
@@ -25,11 +24,11 @@ class Column(Generic[Row]):
     largest_first: bool = False
 
 
-def gap_between(columns: Sequence[Column[Row]], width: int) -> int:
+def gap_between[Row](columns: Sequence[Column[Row]], width: int) -> int:
     return 2 if width >= min(ROOMY, sum(column.width + 2 for column in columns)) else 1
 
 
-def share_width(
+def share_width[Row](
     columns: Sequence[Column[Row]], width: int, widest: Mapping[Column[Row], int]
 ) -> dict[Column[Row], int]:
     """The columns that fit, in order, with their widths. `widest` is the longest text seen in each."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from textual.geometry import Region, Size
 
@@ -11,7 +10,6 @@ from console.spans import Line, apart, cells, fit, tinted, wrap
 from console.widgets.editor import Editor
 from console.widgets.pane import FAR, framed, padded, scroll_thumb
 
-Answer = TypeVar("Answer")
 CANCEL = ("escape", "ctrl+c")
 
 
@@ -20,7 +18,7 @@ def key_hints(*pairs: tuple[str, str]) -> Line:
     return tuple(spans[1:])
 
 
-class Dialog(Generic[Answer]):
+class Dialog[Answer]:
     close: Callable[[Answer | None], None]  # set when it is shown
     editor: Editor | None = None
     greys_panes = False
@@ -82,7 +80,7 @@ class Prompt(Dialog[str]):
             self._on_edit(self.editor.text)
 
 
-class Box(Dialog[Answer]):
+class Box[Answer](Dialog[Answer]):
     """A framed dialog: fixed lines, then rows that scroll."""
 
     greys_panes = True
@@ -179,13 +177,13 @@ class Confirm(Box[bool]):
 
 
 @dataclass(frozen=True)
-class Choice(Generic[Answer]):
+class Choice[Answer]:
     value: Answer
     text: str
     aside: str = ""
 
 
-class Entry(Box[Answer]):
+class Entry[Answer](Box[Answer]):
     """A box that is typed into, with one current row."""
 
     editor: Editor
@@ -215,7 +213,7 @@ class Entry(Box[Answer]):
             self.edited()
 
 
-class Picker(Entry[Answer]):
+class Picker[Answer](Entry[Answer]):
     """A list that narrows as you type. `advice` is for when nothing is left of it."""
 
     widest = 70
@@ -265,20 +263,20 @@ class Field:
 class Values(dict[str, str]):
     """What was typed into a form, by label. An error names its field."""
 
-    def get_as(self, label: str, parse: Callable[[str], Answer]) -> Answer | None:
+    def get_as[Answer](self, label: str, parse: Callable[[str], Answer]) -> Answer | None:
         try:
             return parse(self[label]) if self.get(label) else None
         except CorralError as error:
             raise CorralError(f"{label}: {error}") from None
 
-    def need(self, label: str, parse: Callable[[str], Answer]) -> Answer:
+    def need[Answer](self, label: str, parse: Callable[[str], Answer]) -> Answer:
         value = self.get_as(label, parse)
         if value is None:
             raise CorralError(f"{label}: fill this in")
         return value
 
 
-class Form(Entry[Answer]):
+class Form[Answer](Entry[Answer]):
     """`build` makes the answer from what was typed, or raises an error, which keeps the form open."""
 
     def __init__(self, title: str, fields: Sequence[Field], build: Callable[[Values], Answer]) -> None:

@@ -107,7 +107,7 @@ class CoreMap(TextPane):
                 memory = detail.hardware.numa_memory.get(numa)
                 about = listed(count_of(len(group), "core"), memory and words.size(memory))
                 lines.append(((f"Socket {socket} · NUMA {numa}", "bold"), (f"  {about}", "dim")))
-                even = [joined(map(fit, tile, sizes), (" ", "")) for tile in group]
+                even = [joined(map(fit, tile, sizes, strict=True), (" ", "")) for tile in group]
                 lines += [joined(even[at : at + across], ("  ", "")) for at in range(0, len(even), across)]
             if len(lines) <= self.inner.height:
                 break

@@ -103,7 +103,7 @@ class Pane(Canvas):
         bottom = apart(padded(self.footnote(), width - length(position)), position, width, ("─", roles))
         return framed(top, body, bottom, self.area, roles, self.thumb())
 
-    def _tab(self, pane: "Pane") -> Button:
+    def _tab(self, pane: Pane) -> Button:
         roles = "dim" if pane is not self else "accent bold reverse" if self.active else "bold"
         return ((f" {pane.title} ", roles),), partial(self.activate, pane)
 

@@ -10,13 +10,13 @@ from backend.api.request import Request
 from backend.model.errors import CorralError, UsageError
 from console.desk import Desk
 from console.link import Feed
-from console.widgets.columns import Column, Row
+from console.widgets.columns import Column
 from console.widgets.table import Table
 
 MOST_MARKS = 20_000
 
 
-class ListTable(Table[Row]):
+class ListTable[Row](Table[Row]):
     """Holds every row, and filters and sorts them itself."""
 
     everything: Sequence[Row] | None = None
@@ -50,7 +50,7 @@ class Window(Protocol):
     rows: list[Any]
 
 
-class WindowTable(Table[Row]):
+class WindowTable[Row](Table[Row]):
     """The server filters and sorts. Some pages around the cursor are at hand, so keys wait for nothing."""
 
     def __init__(self, desk: Desk, title: str, columns: Sequence[Column[Row]], sort: str) -> None:

@@ -3,20 +3,20 @@
 import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import ClassVar, Generic
+from typing import ClassVar
 
 from console.actions import Handlers
 from console.desk import Desk
 from console.operations.targets import Selection, Target
 from console.spans import Line, Span, clip, fit, length, tinted
-from console.widgets.columns import Column, Row, gap_between, share_width
+from console.widgets.columns import Column, gap_between, share_width
 from console.widgets.dialogs import Choice, Picker, Prompt
 from console.widgets.pane import Scroller, centred, scroll_thumb
 
 RESEAT_SECONDS = 5
 
 
-class Table(Scroller, Generic[Row]):
+class Table[Row](Scroller):
     noun: ClassVar[str]
     filter_example: ClassVar[str] = "words to look for"
     markable: ClassVar[bool] = False

@@ -5,12 +5,12 @@ from backend.config.schema import Settings
 from backend.fleet.fleet import Fleet
 from backend.store.ledger import Ledger
 
+# Lazy, because the schedulers' parts build on this package.
+lazy from backend.clusters.attached.cluster import AttachedCluster
+lazy from backend.clusters.oar.scheduler import Oar
+lazy from backend.clusters.slurm.scheduler import Slurm
+
 
 def attach(settings: Settings, ledger: Ledger, fleet: Fleet) -> Cluster:
-    # Imported late: the schedulers' parts build on this package.
-    from backend.clusters.attached.cluster import AttachedCluster
-    from backend.clusters.oar.scheduler import Oar
-    from backend.clusters.slurm.scheduler import Slurm
-
     scheduler = Slurm() if settings.config.cluster.kind == "slurm" else Oar()
     return AttachedCluster(settings, ledger, fleet, scheduler)

@@ -7,13 +7,11 @@ import shutil
 import signal
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from backend.clusters.attached.scheduler import Rights
 from backend.model.errors import CorralError
 from backend.model.text import printable
-
-Item = TypeVar("Item")
 
 TIMEOUT = 120.0
 _MAX_COMPLAINT = 300
@@ -45,7 +43,7 @@ def _one_line(text: str) -> str:
     return printable(" ".join(text.replace("/!\\", "").split())[:_MAX_COMPLAINT])
 
 
-def chunks(items: list[Item], size: int) -> list[list[Item]]:
+def chunks[Item](items: list[Item], size: int) -> list[list[Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 

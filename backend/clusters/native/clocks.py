@@ -63,7 +63,7 @@ class Clocks:
         async with context.lock(job):
             try:
                 clock = await self._read(job, first)
-            except (Unreachable, AgentTimeout):
+            except Unreachable, AgentTimeout:
                 clock = self._on_record(context.latest(job))
             except CorralError:
                 return nodes

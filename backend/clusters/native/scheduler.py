@@ -95,7 +95,7 @@ class Scheduler:
 
 
 class _Round:
-    def __init__(self, scheduler: Scheduler, shapes: "list[SortedList[int]]") -> None:
+    def __init__(self, scheduler: Scheduler, shapes: list[SortedList[int]]) -> None:
         self._config = scheduler.settings.config
         self._ledger = scheduler.ledger
         self._occupancy = scheduler.occupancy

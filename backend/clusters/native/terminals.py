@@ -87,7 +87,7 @@ class Terminals:
                     break
                 await asyncio.sleep(RETRY_SECONDS)
                 job = context.latest(job)
-        except (asyncio.CancelledError, GeneratorExit):
+        except asyncio.CancelledError, GeneratorExit:
             if status is None:
                 context.background.spawn(
                     context.ledger.insist(lambda change: _hang_up(change, caller.name, job))

@@ -53,7 +53,7 @@ class JobReader:
             lasting = row[: row.rfind(b"\0")]
             try:
                 rows[lasting] = known.get(lasting) or _sighting(table.values(row), now)
-            except (ValueError, CorralError):
+            except ValueError, CorralError:
                 raise table.unreadable(row) from None
         self._known = rows
         return list(rows.values())

@@ -60,7 +60,7 @@ def read_filter(text: str) -> Filter:
 def _is_user(name: str) -> bool:
     try:
         return pwd.getpwnam(name).pw_name == name
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return False
 
 

@@ -3,11 +3,8 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator, Callable
-from typing import TypeVar
 
 from backend.model.errors import UsageError
-
-Value = TypeVar("Value")
 
 MAX_WINDOW = 2000
 TICK_SECONDS = 1.0
@@ -53,7 +50,7 @@ class Pulse:
             await asyncio.sleep(gap)
             await beat.wait()
 
-    async def changes(self, look: Callable[[], Value], gap: float = BRISK) -> AsyncIterator[Value]:
+    async def changes[Value](self, look: Callable[[], Value], gap: float = BRISK) -> AsyncIterator[Value]:
         last: Value | None = None
         async for _ in self.beats(gap):
             value = look()

@@ -112,6 +112,6 @@ def _values(command: str, argument: Argument) -> Iterable[str]:
                 return [node.name for page in client.stream(ListNodes()) for node in page]
             if "--queue" in argument.names or command.startswith("queue "):
                 return [queue.name for queue in client.call(ListQueues())]
-    except (CorralError, OSError):
+    except CorralError, OSError:
         pass
     return ()

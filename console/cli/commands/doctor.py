@@ -6,6 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
+lazy import asyncio
 
 from backend.api.server import Doctor, Finding
 from backend.config.choices import Choices
@@ -21,6 +22,11 @@ from console.cli.command import JSON, Options, command
 from console.cli.lifecycle import status_of
 from console.cli.machine import show_json
 from console.cli.terminal import colour_of, columns, complain, paint, progress
+lazy from backend.clusters.detect import detect
+lazy from backend.fleet.probe import NOT_ROOT, probe
+lazy from backend.store.binaries import choose_account, find_binaries
+lazy from backend.store.database import Database
+lazy from backend.store.migrate import applied, refuse_newer
 
 SUBJECT_WIDTH = 16
 
@@ -83,17 +89,11 @@ def _examine(home: Home, named_config: str | None) -> Iterator[Finding]:
         return
     yield Finding(subject="server", status="warning", message="not running; start it with `corral up`")
     if config:
-        import asyncio
-
         yield asyncio.run(_examine_database(config, home))
         yield from asyncio.run(_examine_nodes(config, home))
 
 
 async def _examine_database(config: Config, home: Home) -> Finding:
-    from backend.store.binaries import choose_account, find_binaries
-    from backend.store.database import Database
-    from backend.store.migrate import applied, refuse_newer
-
     try:
         if config.database.dsn is None and not home.database.exists():
             choose_account(config.database.user)
@@ -115,8 +115,6 @@ async def _examine_database(config: Config, home: Home) -> Finding:
 
 
 async def _examine_nodes(config: Config, home: Home) -> list[Finding]:
-    from backend.clusters.detect import detect
-
     cluster = config.cluster
     if cluster.kind != "native":
         if detect() == cluster.kind:
@@ -127,9 +125,6 @@ async def _examine_nodes(config: Config, home: Home) -> list[Finding]:
     if cluster.transport == "local" or not cluster.nodes:
         message = "on this machine; tested once the server runs"
         return [Finding(subject=fold(nodes), status="ok", message=message)]
-
-    from backend.fleet.probe import NOT_ROOT, probe
-
     alike = defaultdict(list)
     for node, trouble in (await probe(config, home, nodes)).items():
         alike[trouble].append(node)

@@ -3,7 +3,6 @@
 import gc
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
 
 from backend.api.jobs import JobRow, ListJobs
 from backend.model.units import count_of
@@ -12,11 +11,10 @@ from console.cli.asking import filter_text, stream
 from console.cli.command import JSON, Argument, Options, command, flag
 from console.cli.table import Column, gathered, show_pages
 from console.cli.terminal import note
+lazy from console.cli.machine import show_json_pages
 
-Value = TypeVar("Value", bound=Hashable)
 
-
-def _worded(word: Callable[[Value], str], values: Iterable[Value]) -> list[str]:
+def _worded[Value: Hashable](word: Callable[[Value], str], values: Iterable[Value]) -> list[str]:
     """Words each distinct value once: a long queue has few."""
     values = list(values)
     known = {value: word(value) for value in set(values)}
@@ -66,8 +64,6 @@ def jobs(options: Options) -> None:
     """List unfinished jobs, oldest first. CPU is the cores in use; LIMIT is memory on each node."""
     pages = stream(ListJobs(filter=filter_text(options.filter), finished=options.all))
     if options.json:
-        from console.cli.machine import show_json_pages
-
         show_json_pages(pages)
         return
     gc.disable()  # rows hold no cycles

@@ -1,12 +1,14 @@
 """A job's output."""
 
 import sys
+lazy from codecs import iterdecode
 
 from backend.api.jobs import ReadOutput
 from console.cli.asking import stream
 from console.cli.command import FOLLOW, JOB, Argument, Options, command, flag
 from console.cli.relaying import Sink
 from console.cli.values import count
+lazy from console.cli.machine import show_json_line
 
 TAIL_BLOCK = 1 << 18
 
@@ -42,10 +44,6 @@ def logs(options: Options) -> None:
     offset = _start_of_tail(options.id, options.lines) if options.lines else 0
     chunks = (chunk.data for chunk in stream(ReadOutput(id=options.id, offset=offset, follow=options.follow)))
     if options.json:
-        from codecs import iterdecode
-
-        from console.cli.machine import show_json_line
-
         texts = iterdecode(chunks, "utf-8", "replace")
         for text in texts if options.follow else ["".join(texts)]:
             show_json_line({"id": options.id, "text": text})

@@ -16,6 +16,7 @@ from console.cli.machine import show_json, show_json_pages
 from console.cli.table import Column, show_table
 from console.cli.terminal import complain, progress, say
 from console.cli.values import one_of
+lazy from backend.agent.topology import read_cpus
 
 _REASON = Argument("--reason", metavar="TEXT", default="", help="shown beside the node, with your name")
 
@@ -121,8 +122,6 @@ def trust(options: Options) -> int:
 )
 def topology(options: Options) -> None:
     """Show this machine's online CPUs as the agent reads them. MEMS are the memory nodes a job there gets."""
-    from backend.agent.topology import read_cpus
-
     if not os.path.isdir(os.path.join(options.sysroot, "sys/devices/system/cpu")):
         raise CorralError(f"{options.sysroot} has no sys/devices/system/cpu; name the folder that holds sys")
     try:

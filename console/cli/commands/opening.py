@@ -13,6 +13,10 @@ from backend.config.home import Home
 from backend.model.errors import UsageError
 from console.cli.command import Argument, Options, command, flag
 from console.cli.terminal import progress
+lazy from backend.config.load import find
+lazy from console import app
+lazy from console.cli.lifecycle import start_server
+lazy from console.demo.cluster import GREETING, demo_cluster
 
 
 def _need_a_terminal() -> None:
@@ -30,9 +34,6 @@ def open_console(options: Options) -> int:
     _need_a_terminal()
     home = Home.find()
     greeting = None if options.host else _ensure_server(home, options.config)
-
-    from console import app
-
     return app.run(home, read_only=options.read_only, host=options.host, greeting=greeting)
 
 
@@ -41,9 +42,6 @@ def _ensure_server(home: Home, named_config: str | None) -> str | None:
         connect(home).close()
         return None
     except ServerAway:
-        from backend.config.load import find
-        from console.cli.lifecycle import start_server
-
         if home.path != Home.own().path or find(home, named_config):
             raise
     with progress("starting the server"):
@@ -60,12 +58,7 @@ def demo(options: Options) -> int:
     _need_a_terminal()
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-
-    from console.demo.cluster import GREETING, demo_cluster
-
     with demo_cluster() as home:
-        from console import app
-
         return app.run(home, greeting=GREETING)
 
 

@@ -11,6 +11,10 @@ from console.cli.asking import call, stream
 from console.cli.command import JOB, JSON, Argument, Options, command, flag
 from console.cli.terminal import complain
 from console.cli.values import count, one_of
+lazy from backend.model.nodesets import expand
+lazy from console.cli.interactive import run_interactively
+lazy from console.cli.machine import show_json
+lazy from console.cli.relaying import TaskPrinter
 
 _VMEM = Argument("--vmem", metavar="SIZE", read=parse_size, help="the virtual memory limit on each node")
 _TIME = Argument(
@@ -42,8 +46,6 @@ def _node_count(options: Options) -> int:
     """`--on` alone asks for all the nodes that it names; with `--nodes`, for that many of them."""
     if options.nodes or not options.on:
         return options.nodes or 1
-    from backend.model.nodesets import expand
-
     return len(expand(options.on))
 
 
@@ -118,13 +120,9 @@ def run(options: Options) -> int:
         hold=options.hold,
     )
     if options.interactive:
-        from console.cli.interactive import run_interactively
-
         return run_interactively(submission)
     job = call(submission)
     if options.json:
-        from console.cli.machine import show_json
-
         show_json(job)
     else:
         print(job.id)
@@ -145,8 +143,6 @@ def run(options: Options) -> int:
 )
 def exec_step(options: Options) -> int:
     """Run a further step inside a job. The exit status is the highest of its tasks'."""
-    from console.cli.relaying import TaskPrinter
-
     step = Exec(
         id=options.id,
         launch=_launch(options.program),

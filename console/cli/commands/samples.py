@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+lazy from time import time
 
 from backend import __version__
 from backend.api.history import ListSamples, Monitor, Sample
@@ -41,8 +42,6 @@ def history(options: Options) -> None:
         raise UsageError("--csv and --json exclude each other")
     since = None
     if options.last is not None:
-        from time import time
-
         since = (call(ShowJob(id=options.id)).row.ended or time()) - options.last
     pages = stream(ListSamples(id=options.id, since=since, per_minute=options.per_minute))
     if options.json:
@@ -103,7 +102,7 @@ def monitor(options: Options) -> int:
     """
     try:
         job = call(ShowJob(id=options.job)).row
-    except (ServerAway, UsageError):
+    except ServerAway, UsageError:
         raise
     except CorralError as error:
         complain(str(error))

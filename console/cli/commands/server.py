@@ -17,6 +17,9 @@ from console.cli.lifecycle import start_server, status_of, stop_everything, stop
 from console.cli.machine import show_json
 from console.cli.terminal import complain, note, progress, say, show_fields
 from console.cli.values import SCHEDULERS, count, one_of
+lazy from backend.server import daemon
+lazy from backend.store import backup as backups
+lazy from backend.store.embedded import stop_abandoned
 
 MAX_LOCAL_NODES = 256
 
@@ -92,8 +95,6 @@ def down(options: Options) -> None:
                 stop_everything(home, find(home, options.config), tell)
                 stopped = True
             elif not (stopped := stop_server(home, options.all, tell)) and ours:
-                from backend.store.embedded import stop_abandoned
-
                 stop_abandoned(home)
     finally:
         for line in lines if options.all else ():
@@ -107,9 +108,6 @@ def serve(options: Options) -> None:
     home = Home.own()
     config, choices = find(home, options.config), _typed_choices(options).or_recalled(home)
     load(config, choices)
-
-    from backend.server import daemon
-
     with suppress(KeyboardInterrupt):
         daemon.serve(home, lambda: load(config or find(home), choices), config)
 
@@ -142,11 +140,9 @@ def status(options: Options) -> None:
 )
 def backup(options: Options) -> None:
     """Save the database to a file. The server may be running."""
-    from backend.store.backup import backup
-
     home = Home.own()
     with progress("saving the database"):
-        result = backup(load(find(home, options.config), Choices.recall(home)), home, options.file)
+        result = backups.backup(load(find(home, options.config), Choices.recall(home)), home, options.file)
     say(result)
 
 
@@ -156,9 +152,7 @@ def backup(options: Options) -> None:
 )
 def restore(options: Options) -> None:
     """Replace the database with a backup. The server must be stopped."""
-    from backend.store.backup import restore
-
     home = Home.own()
     with progress("restoring the database"):
-        result = restore(load(find(home, options.config), Choices.recall(home)), home, options.file)
+        result = backups.restore(load(find(home, options.config), Choices.recall(home)), home, options.file)
     say(result)

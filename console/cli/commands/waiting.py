@@ -11,6 +11,7 @@ from console.cli.asking import call
 from console.cli.command import JOB, JSON, Argument, Options, command
 from console.cli.terminal import progress, say
 from console.cli.values import one_of, seconds
+lazy from console.cli.machine import show_json
 
 
 def _described(job: JobRow) -> str:
@@ -45,8 +46,6 @@ def wait(options: Options) -> None:
     with progress(f"waiting for job {options.id} to {f'be {options.state}' if options.state else 'end'}"):
         job = _wait(options.id, options.state, options.timeout)
     if options.json:
-        from console.cli.machine import show_json
-
         show_json(job)
     else:
         say(_described(job))
