@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .runtime import Agent, Call, Refusal
+from .syscalls import memory_file
 
 KEPT_OUTPUT = 64 << 10
 DYING_SECONDS = 2.0
@@ -46,7 +47,7 @@ def run_command(
     A time-out kills the whole process group. What a command that ends by itself leaves in the background
     (a daemon that it restarted, say) is neither killed nor waited for.
     """
-    source = os.memfd_create("stdin")  # a file, so that a command which does not read it blocks nobody
+    source = memory_file("stdin")  # a file, so that a command which does not read it blocks nobody
     try:
         os.pwrite(source, stdin, 0)
         process = subprocess.Popen(

@@ -11,6 +11,7 @@ from typing import Any
 
 import asyncssh
 
+from backend.agent.syscalls import memory_file
 from backend.fleet.known_hosts import file_version
 
 USER_CONFIG = "~/.ssh/config"
@@ -44,7 +45,7 @@ class _Excerpt:
     """The blocks of a configuration that can apply to one host, as a file that lasts as long as this does."""
 
     def __init__(self, text: str) -> None:
-        self._fd = os.memfd_create("ssh_config")
+        self._fd = memory_file("ssh_config")
         os.write(self._fd, text.encode())
 
     def __fspath__(self) -> str:

@@ -22,7 +22,9 @@ from contextlib import suppress
 
 from backend.agent.bootstrap import LOG, ROOT_RUNTIME, agent_name, resident_pid
 from backend.agent.package import Package
+from backend.agent.syscalls import libc
 
+PIDFD_OPEN = 434  # not every Python wraps it
 TIMEOUT = 90
 
 
@@ -234,6 +236,6 @@ class LocalAgent:
 
 def _wait_for_exit(pid):
     with suppress(ProcessLookupError):
-        handle = os.pidfd_open(pid)
+        handle = libc("syscall", PIDFD_OPEN, pid, 0)
         select.select([handle], [], [], TIMEOUT)
         os.close(handle)

@@ -15,9 +15,9 @@ from .. import procfs
 from ..cgroupfs import pids_beneath, read, read_keys, subtree, write
 from ..counters.base import Counters
 from ..counters.cgroup1 import Cgroup1Counters
+from ..syscalls import eventfd
 from .base import NO_AFFINITY, NO_DEVICES, NO_KERNEL_LIMIT, NO_PROCESS_CAP, DeviceNumber, MemoryAlarm
 from .cgroups import Cgroup, CgroupDriver
-from .syscalls import eventfd
 
 CONTROLLERS = ("freezer", "cpuset", "memory", "cpuacct", "pids", "devices")
 _WITHOUT = {"cpuset": NO_AFFINITY, "memory": NO_KERNEL_LIMIT, "pids": NO_PROCESS_CAP, "devices": NO_DEVICES}

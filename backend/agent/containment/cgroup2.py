@@ -15,7 +15,7 @@ from ..counters.base import Counters
 from ..counters.cgroup2 import Cgroup2Counters
 from .base import NO_AFFINITY, NO_DEVICES, NO_KERNEL_LIMIT, NO_PROCESS_CAP, DeviceNumber, MemoryAlarm
 from .cgroups import Cgroup, CgroupDriver
-from .syscalls import deny_devices
+from .device_filter import deny_devices
 
 CONTROLLERS = ("cpuset", "memory", "pids", "io")
 _WITHOUT = {"cpuset": NO_AFFINITY, "memory": NO_KERNEL_LIMIT, "pids": NO_PROCESS_CAP}

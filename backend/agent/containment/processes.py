@@ -16,6 +16,7 @@ from typing import NamedTuple
 from .. import procfs
 from ..counters.base import Counters
 from ..counters.processes import ProcessCounters
+from ..syscalls import signal_handle
 from .base import NO_AFFINITY, NO_DEVICES, NO_KERNEL_LIMIT, NO_PROCESS_CAP, Driver, Entry, Group
 
 _SHARED_SCAN = 0.02  # seconds for which one look at /proc serves all the jobs that are being sampled
@@ -39,9 +40,9 @@ def signal_process(pid: int, started: int, number: int) -> None:
 
 def _send(handle: int, pid: int, number: int) -> None:
     try:
-        signal.pidfd_send_signal(handle, number)
-    except (AttributeError, OSError) as error:
-        if isinstance(error, OSError) and error.errno == errno.ESRCH:
+        signal_handle(handle, number)
+    except OSError as error:
+        if error.errno == errno.ESRCH:
             raise
         os.kill(pid, number)  # before Linux 5.1
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..bootstrap import short_path
 from ..loop import Loop
+from ..syscalls import memory_file
 from .become import BEGUN_MODE, receive, send
 
 if TYPE_CHECKING:
@@ -144,7 +145,7 @@ class Spawner:
             with _shortened(address) as path:
                 listener.bind(path)
             listener.listen()
-            written = stack.enter_context(open(os.memfd_create("order"), "wb"))
+            written = stack.enter_context(open(memory_file("order"), "wb"))
             written.write(marshal.dumps(dict(order)))
             written.flush()
             fds = [far_end.fileno(), listener.fileno(), written.fileno(), outcome, *held, *stdio]

@@ -1,4 +1,4 @@
-"""The two system calls that Python 3.9 does not wrap. ctypes is loaded only when one is needed."""
+"""Denies devices to a v2 cgroup, which takes a BPF program."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import struct
 import sys
 from collections.abc import Sequence
 
+from ..syscalls import libc
 from .base import DeviceNumber
 
 _BPF_SYSCALL = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361, "ppc64": 361, "s390x": 351}
@@ -17,15 +18,8 @@ _DEVICE_TYPE = {"b": 1, "c": 2}
 _LOAD_WORD, _AND, _JUMP_UNLESS_EQUAL, _MOVE, _EXIT = 0x61, 0x57, 0x55, 0xB7, 0x95
 
 
-def eventfd() -> int:
-    flags = os.O_CLOEXEC | os.O_NONBLOCK
-    if sys.version_info >= (3, 10):
-        return os.eventfd(0, flags)
-    return _libc("eventfd", 0, flags)
-
-
 def deny_devices(cgroup: str, denied: Sequence[DeviceNumber]) -> None:
-    """Attaches a BPF program to a v2 cgroup. It lasts as long as the cgroup does."""
+    """The filter lasts as long as the cgroup does."""
     import ctypes
 
     number = _BPF_SYSCALL.get(os.uname().machine)
@@ -33,7 +27,7 @@ def deny_devices(cgroup: str, denied: Sequence[DeviceNumber]) -> None:
         raise OSError(errno.ENOSYS, f"corral cannot deny devices on {os.uname().machine}")
 
     def bpf(command: int, attributes: bytes) -> int:
-        return _libc("syscall", ctypes.c_long(number), command, attributes, len(attributes))
+        return libc("syscall", ctypes.c_long(number), command, attributes, len(attributes))
 
     program = _device_program(denied)
     code, licence = ctypes.create_string_buffer(program), ctypes.create_string_buffer(b"")
@@ -63,12 +57,3 @@ def _device_program(denied: Sequence[DeviceNumber]) -> bytes:
 def _instruction(code: int, register: int, source: int = 0, offset: int = 0, value: int = 0) -> bytes:
     registers = source << 4 | register if sys.byteorder == "little" else register << 4 | source
     return struct.pack("=BBhi", code, registers, offset, value)
-
-
-def _libc(function: str, *arguments: object) -> int:
-    import ctypes
-
-    result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments)
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
