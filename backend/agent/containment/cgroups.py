@@ -20,6 +20,12 @@ def _listed(numbers: Iterable[int]) -> str:
     return ",".join(map(str, sorted(set(numbers))))
 
 
+def _remove_each(parents_first: list[str]) -> None:
+    for cgroup in reversed(parents_first):
+        with suppress(FileNotFoundError):
+            os.rmdir(cgroup)
+
+
 class Cgroup(Group):
     _ENTRY_FILE: str
 
@@ -86,11 +92,13 @@ class Cgroup(Group):
                 os.kill(pid, number)
 
     def remove(self) -> None:
+        known = [group.path[len(self.path) :] for group in self.walk() if isinstance(group, Cgroup)]
         # The hierarchy by which a leftover is found goes last.
         for folder in sorted(self.folders, key=self.members.__eq__):
-            for cgroup in reversed(subtree(folder)):
-                with suppress(FileNotFoundError):
-                    os.rmdir(cgroup)
+            try:
+                _remove_each([folder + beneath for beneath in known])
+            except OSError:  # listing costs as much as removing, so it is kept for cgroups that others made
+                _remove_each(subtree(folder))
         super().remove()
         if self.parent is None:
             self.driver.leave_user(self)
