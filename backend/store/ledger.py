@@ -47,6 +47,7 @@ class Ledger:
         self._waiters: dict[int, dict[asyncio.Future[Job], Callable[[Job], bool]]] = {}
         self._waiting: list[tuple[Callable[[Change], Any], asyncio.Future[Any]]] = []
         self._wake = asyncio.Event()
+        self._back = asyncio.Event()  # from being away
 
     @classmethod
     async def open(cls, database: Database) -> Ledger:
@@ -148,7 +149,7 @@ class Ledger:
             try:
                 return await self.commit(decide)
             except DatabaseAway:
-                await asyncio.sleep(0.2)
+                await self._back.wait()
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -196,12 +197,14 @@ class Ledger:
     ) -> None:
         log.error("%s", error)
         self.away = str(error)
+        self._back.clear()
         _refuse(doubtful, DatabaseAway(f"this may not have been recorded: {error}"))
         _refuse([outcome for _, outcome in self._waiting], DatabaseAway(f"nothing was changed: {error}"))
         self._waiting = []
         await asyncio.sleep(AWAY_SECONDS)
         landed = await self._writer.reconnect()
         self.away = None
+        self._back.set()
         log.info("the database is back")
         self._apply(batch if landed else Change(self))
 

@@ -1,4 +1,5 @@
 import asyncio
+from unittest.mock import Mock
 
 import psycopg
 import pytest
@@ -90,6 +91,21 @@ async def test_memory_agrees_with_a_commit_whose_answer_was_lost(database, monke
         remembered = ledger.jobs
     async with running_ledger(database) as ledger:
         assert ledger.jobs == remembered and len(remembered) == 1 + lands
+
+
+async def test_a_decision_that_insists_sleeps_until_the_database_is_back(database, monkeypatch):
+    write = records.write
+
+    async def cut_off(*_):
+        monkeypatch.setattr(records, "write", write)
+        raise psycopg.OperationalError("the link dropped")
+
+    async with running_ledger(database) as ledger:
+        monkeypatch.setattr(records, "write", cut_off)
+        monkeypatch.setattr(ledger, "commit", Mock(wraps=ledger.commit))
+        job = await ledger.insist(add_job)
+        assert ledger.jobs == {job.key: job}
+        assert ledger.commit.call_count == 2
 
 
 async def test_each_waiter_gets_its_own_version_and_leaves_nothing(database):
