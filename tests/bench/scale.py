@@ -138,7 +138,7 @@ async def _run(corral, nodes, dsn, seconds):
         Figure(f"{jobs:,} jobs submitted → all running", "s", filled - connected),
         Figure(f"Server CPU: {load}", "cores", cores, at_most=targets.get("cpu")),
         Figure("Server's peak memory", "MiB", _peak_mebibytes(pid), at_most=targets.get("memory")),
-        Figure("Samples lost", "", abs(lost), at_most=0),
+        Figure("Samples lost or stored twice", "", abs(lost), at_most=0),
         Figure("Jobs shown stale", "", seen_stale, at_most=0),
         Figure("Links dropped", "", nodes.counts()["connections"] - count, at_most=0),
         Figure("A one-node job suspended", "ms", 1000 * statistics.median(narrow)),

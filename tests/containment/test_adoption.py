@@ -148,11 +148,13 @@ def test_a_configured_cgroup_holds_the_subtree(cgroup_node, new_node):
 
 def test_a_start_that_died_with_its_agent_runs_once_when_asked_again(node):
     job = node.job().prepare()
-    (spawner,) = [
-        p.pid
-        for p in procfs.read_processes().values()
-        if p.ppid == node.agent.pid and p.name == "corral-keeper"
-    ]
+    (spawner,) = wait_until(  # it takes its name a moment after it starts
+        lambda: [
+            p.pid
+            for p in procfs.read_processes().values()
+            if p.ppid == node.agent.pid and p.name == "corral-keeper"
+        ]
+    )
     os.kill(spawner, signal.SIGSTOP)
     request = {"job": job.id, "launch": job.launch(["sh", "-c", "echo ran >> runs"]), "output": os.devnull}
     node.agent.request("start", **request)

@@ -74,7 +74,7 @@ class Node:
                 if self.send:
                     self.send(*self.ticks)
                 self.ticks = []
-            if second % 60 == 2 + self.spread % 30:
+            if second % 60 == 2 + self.spread % 30 and not self.counts["flushed"]:
                 self.report(list(self.unreported), until=second - second % 60)
 
     def report(self, labels, until, last=False):
@@ -275,7 +275,7 @@ class SimulatedNodes:
 
     def counts(self, order="count"):
         """connected, connections (ever), samples, frozen, unacknowledged. "flush" first reports every sample,
-        and sets `flushed` to their number."""
+        sets `flushed` to their number, and ends the reports of each minute."""
         print(order, file=self.process.stdin, flush=True)
         return Counter(json.loads(self.process.stdout.readline()))
 
