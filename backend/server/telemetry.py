@@ -27,7 +27,7 @@ from backend.store.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
-PAIRED_ABOVE = 3000  # nodes; an SSH packet costs the server more than the samples in it
+PAIRED_ABOVE = 1500  # nodes; an SSH packet costs the server more than the samples in it
 _SWEEP_EVERY = 5.0
 _SILENT = 10.0  # seconds after which what a node pushed is stored, in case it never reports it
 _AHEAD, _BEHIND = 2, 10  # seconds beyond which a push's time is not believed
