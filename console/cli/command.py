@@ -114,7 +114,7 @@ class Command:
         parser = _Parser(
             prog=f"corral {name}".strip(),
             usage=" ".join(usage),
-            description=(self.run.__doc__ or "").replace("\n    ", "\n"),
+            description=self.run.__doc__,
             epilog="\n  ".join(["examples:", *self.examples]) if self.examples else None,
             formatter_class=_Formatter,
             allow_abbrev=False,
