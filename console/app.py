@@ -4,8 +4,8 @@ import asyncio
 import gc
 import os
 import signal
-from collections.abc import Collection
-from contextlib import AsyncExitStack
+from collections.abc import Collection, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 
 from textual import events
@@ -30,6 +30,7 @@ from console.widgets.dialogs import Choice, Picker
 from console.widgets.help import Help
 
 RESULTS_SECONDS = 0.1
+LEAVING_SECONDS = 5
 
 
 class Console(App[None], inherit_bindings=False):
@@ -219,6 +220,24 @@ class Console(App[None], inherit_bindings=False):
         asyncio.get_running_loop().call_later(0.5, gc.collect)
 
 
+@contextmanager
+def _leaving_on_signals(app: Console) -> Iterator[None]:
+    """Textual waits for ever on a terminal that has hung up or stalled, so an alarm then ends the process."""
+    loop = asyncio.get_running_loop()
+
+    def leave(*_: object) -> None:
+        signal.alarm(LEAVING_SECONDS)
+        loop.call_soon_threadsafe(app.exit)
+
+    before = {number: signal.signal(number, leave) for number in (signal.SIGTERM, signal.SIGHUP)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        signal.alarm(0)
+
+
 async def _run(home: Home, read_only: bool, host: str | None, greeting: str | None) -> int:
     preferences = load_preferences(preferences_path())
     async with AsyncExitStack() as stack:
@@ -230,8 +249,7 @@ async def _run(home: Home, read_only: bool, host: str | None, greeting: str | No
         link = await Link.open(connect)
         stack.push_async_callback(link.close)
         app = Console(link, preferences, read_only, host, greeting)
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, app.exit)
+        stack.enter_context(_leaving_on_signals(app))
         gc.freeze()  # the modules need no scanning, and a full collection would hold up a key
         await app.run_async()
         return app.return_code or 0

@@ -4,10 +4,13 @@ import os
 import re
 import shlex
 import shutil
+import signal
+import termios
 from pathlib import Path
 
 import pytest
 
+from backend.agent.procfs import is_running
 from tests.support.corral import THIS_CHECKOUT, Corral
 from tests.support.sshd import SshNodes, needs_sshd
 from tests.support.terminal import Terminal, needs_tmux
@@ -169,3 +172,15 @@ def test_a_bad_key_file_is_one_plain_error(cluster):
         terminal.wait_for("keys.job-kil is no action")
         assert terminal.wait_for_exit() == 2
         assert "Traceback" not in terminal.screen()
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM], ids=lambda number: number.name)
+def test_a_signal_ends_a_console_whose_terminal_takes_no_output(corral, number):
+    with console_of(corral.up()) as console:
+        console.wait_for("local")
+        pid = console.pid
+        device = os.open(f"/proc/{pid}/fd/1", os.O_WRONLY | os.O_NOCTTY)
+        termios.tcflow(device, termios.TCOOFF)
+        os.close(device)
+        os.kill(pid, number)
+        wait_until(lambda: not is_running(pid))
