@@ -6,6 +6,7 @@ from pathlib import Path
 
 from backend.agent.bootstrap import resident_pid
 from backend.api.server import ShowStatus
+from backend.store.ledger import RECENT_JOBS
 from tests.faults.checks import conclude
 from tests.faults.faults import stall_console
 from tests.faults.ground import proving_ground
@@ -19,12 +20,14 @@ def _footprint(pid):
 
 
 def soak(seed, seconds):
-    """The last quarter is compared with the second; caches fill in the first."""
+    """The server's cache of finished jobs is filled beforehand. The last quarter is held to the second."""
     with proving_ground() as ground:
         (lock,) = ground.nodes["n2"].path("/run/corral-agent").glob("*/agent.lock")
         pids = {"server": ground.site.one(ShowStatus()).server_pid, "agent": resident_pid(str(lock.parent))}
         readings = {name: [] for name in pids}
-        with Workload(ground, seed).running() as workload:
+        workload = Workload(ground, seed)
+        workload.run_brief_jobs(RECENT_JOBS)
+        with workload.running():
             for _ in range(40):
                 with stall_console(ground, None):
                     time.sleep(seconds / 40)

@@ -11,8 +11,10 @@ from backend.api.server import ListEvents
 from backend.model.errors import CorralError
 from backend.model.jobs import Ask
 from tests.support.driver import launch
+from tests.support.waiting import wait_until
 
 LONG_JOBS = 6
+BRIEF_AT_ONCE = 16
 WALLTIME = 2 * 3600  # longer than a storm, and shorter than the large steps of a clock
 STARTS = "/var/lib/starts"  # each node has its own
 
@@ -60,6 +62,13 @@ class Workload:
         with self._turn:
             yield
 
+    def run_brief_jobs(self, count):
+        """A few at a time, so that no long queue swells the server."""
+        for _ in range(0, count, BRIEF_AT_ONCE):
+            for _ in range(BRIEF_AT_ONCE):
+                self._submit(0, longest=0)
+            wait_until(lambda: len(self.site.jobs()) < BRIEF_AT_ONCE, every=0.1)
+
     def _repeat(self, work):
         while not self._stopping.wait(0.08):
             try:
@@ -90,10 +99,10 @@ class Workload:
                 verb = self._random.choice(["suspend", "resume"] * 8 + ["kill"])
                 self._control(self._random.choice(self.long), verb)
 
-    def _submit(self, exit_status):
+    def _submit(self, exit_status, longest=2):
         piece = Piece(f"piece{len(self.pieces)}x", exit_status)
         self.pieces.append(piece)
-        work = "sleep 100000" if exit_status is None else f"sleep {self._random.random() * 2:.2f}"
+        work = "sleep 100000" if exit_status is None else f"sleep {self._random.random() * longest:.2f}"
         script = f"echo {piece.token} >> {STARTS}; {work}; exit {exit_status or 0}"
         nodes, on = self._random.choice([1, 1, 2]), self._random.choice(["n[1-3]", "n[2-3]"])
         if self._has_vm and self._random.random() < (0.4 if exit_status is None else 0.1):  # it is slow
