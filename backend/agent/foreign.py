@@ -17,6 +17,7 @@ from .log import log
 from .loop import guarded
 from .runtime import Agent, Call
 from .sampler import Sampler
+from .syscalls import c_library
 from .topology import read_hardware
 from .units import parse_cpu_list
 
@@ -37,9 +38,7 @@ class _FolderWatch:
     """inotify, which the standard library lacks."""
 
     def __init__(self) -> None:
-        import ctypes  # costs memory, so only where corral is attached
-
-        self._libc = ctypes.CDLL(None)
+        self._libc = c_library()
         self.fd: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._watches: set[int] = set()
 

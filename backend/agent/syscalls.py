@@ -37,14 +37,14 @@ def signal_handle(handle: int, number: int) -> None:
 def libc(function: str, *arguments: object) -> int:
     import ctypes
 
-    result: int = getattr(_library(), function)(*arguments)
+    result: int = getattr(c_library(), function)(*arguments)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
 
 
 @cache
-def _library() -> Any:
+def c_library() -> Any:
     import ctypes
 
     return ctypes.CDLL(None, use_errno=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from backend.api import health, history, nodes
+from backend.clusters.attached import attach
 from backend.clusters.base import Cluster
 from backend.clusters.native.cluster import NativeCluster
 from backend.config.home import Home
@@ -38,7 +39,6 @@ from backend.server.views import Views
 from backend.store.change import Change
 from backend.store.ledger import Ledger
 from backend.tasks import Background
-lazy from backend.clusters.attached import attach
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """A job's output."""
 
 import sys
-lazy from codecs import iterdecode
+from codecs import iterdecode
 
 from backend.api.jobs import ReadOutput
 from console.cli.asking import stream

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-lazy from time import time
+from time import time
 
 from backend import __version__
 from backend.api.history import ListSamples, Monitor, Sample
