@@ -28,7 +28,8 @@ def find(home: Home, named: str | None = None) -> Path | None:
     """The file in force, if any. The site's file serves the site's home only, so that homes stay apart."""
     if named := named or os.environ.get("CORRAL_CONFIG"):
         return Path(os.path.abspath(os.path.expanduser(named)))
-    places = [home.config_file, SITE_CONFIG if home.path == SITE_HOME else None, Choices.recall(home).config]
+    site_config = SITE_CONFIG if home.path == Path(SITE_HOME) else None
+    places = [home.config_file, site_config, Choices.recall(home).config]
     return next((Path(place) for place in places if place and os.path.lexists(place)), None)
 
 

@@ -1,5 +1,6 @@
 """The entry point: finds the command, runs it, and turns what goes wrong into a line and an exit status."""
 
+import atexit
 import gc
 import io
 import os
@@ -14,6 +15,20 @@ PIPE_CLOSED = 141
 
 
 def main() -> int:
+    status: int | None = None
+
+    @atexit.register  # first, so that it runs after every other
+    def skip_freeing_objects() -> None:
+        if status is not None:
+            os._exit(status)
+
+    gc.disable()  # importing makes many objects and no garbage
+    _import_msgspec()
+    status = run_command(sys.argv[1:])
+    return status
+
+
+def run_command(words: list[str]) -> int:
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by whoever started us
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
@@ -22,10 +37,9 @@ def main() -> int:
             stream.reconfigure(errors="replace")
     try:
         try:
-            return _run(sys.argv[1:])
+            return _run(words)
         finally:
             sys.stdout.flush()
-            gc.freeze()  # spares a collection at exit
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -41,12 +55,23 @@ def main() -> int:
 
 
 def _run(words: list[str]) -> int:
-    gc.disable()  # importing makes many objects and no garbage
     command, name, rest = choose(words)
     options = command.parse(name, rest)
     gc.freeze()
     gc.enable()
     return command.run(options) or 0
+
+
+def _import_msgspec() -> None:
+    """Without its schema generator and the optional backport of `typing`: a fifth of a command's time."""
+    mode = sys.get_lazy_imports()
+    sys.set_lazy_imports("all")
+    sys.modules["typing_extensions"] = None
+    try:
+        __import__("msgspec.json")
+    finally:
+        del sys.modules["typing_extensions"]
+        sys.set_lazy_imports(mode)
 
 
 def _discard_output() -> None:

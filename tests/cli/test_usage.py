@@ -11,7 +11,7 @@ import pytest
 
 from backend.model.errors import UsageError
 from console.cli import catalogue
-from console.cli.main import main
+from console.cli.main import run_command
 from tests.support.corral import ROOT, THIS_CHECKOUT
 
 NAMES = [name for name in catalogue.LISTED if name]
@@ -31,9 +31,8 @@ def run(monkeypatch, capsys, tmp_path):
     )
 
     def run(line):
-        monkeypatch.setattr(sys, "argv", ["corral", *shlex.split(line)])
         try:
-            status = main()
+            status = run_command(shlex.split(line))
         except SystemExit as leaving:
             status = leaving.code
         return status, *capsys.readouterr()
