@@ -63,6 +63,16 @@ def subtree(path: str) -> list[str]:
     return found
 
 
+def leaves(path: str) -> list[str]:
+    folders = subtree(path)
+    parents = {folder.rpartition("/")[0] for folder in folders}
+    return [folder for folder in folders if folder not in parents]
+
+
 def pids_beneath(path: str) -> list[int]:
-    pids = {int(pid) for folder in subtree(path) for pid in read(f"{folder}/cgroup.procs").split()}
+    return pids_in(subtree(path))
+
+
+def pids_in(cgroups: list[str]) -> list[int]:
+    pids = {int(pid) for folder in cgroups for pid in (read_file(f"{folder}/cgroup.procs") or b"").split()}
     return sorted(pids - {0})  # 0 stands for a process of another PID namespace

@@ -13,6 +13,7 @@ import pytest
 
 from backend.agent import procfs
 from backend.agent.cgroupfs import subtree
+from backend.agent.containment.cgroup1 import ALWAYS_FROZEN
 from tests.support.agent import LocalAgent, Refused
 from tests.support.waiting import wait_until
 
@@ -120,7 +121,8 @@ class Node:
         return json.loads(Path(self.agent.folder, "containment.json").read_text())["roots"]
 
     def cgroups(self):
-        return [path for root in self.roots().values() for path in subtree(root)[1:]]
+        found = [path for root in self.roots().values() for path in subtree(root)[1:]]
+        return [path for path in found if os.path.basename(path) != ALWAYS_FROZEN]
 
     def keepers(self):
         """The spawner and the keepers."""

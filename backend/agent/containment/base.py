@@ -118,6 +118,9 @@ class Group:
         """Kills everything, even frozen or forking. False if something is left after `timeout`."""
         return wait_until(self._kill_pass, timeout)
 
+    def remove_unmetered(self) -> None:
+        """Once it is empty, starts its removal with the parts that hold none of its totals."""
+
     def remove(self) -> None:
         """Removes it once it is empty, leaves first."""
         if self.parent:

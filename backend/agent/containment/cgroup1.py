@@ -12,14 +12,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from .. import procfs
-from ..cgroupfs import pids_beneath, read, read_keys, subtree, write
+from ..cgroupfs import pids_beneath, pids_in, read, read_keys, subtree, write
 from ..counters.base import Counters
 from ..counters.cgroup1 import Cgroup1Counters
 from ..syscalls import eventfd
 from .base import NO_AFFINITY, NO_DEVICES, NO_KERNEL_LIMIT, NO_PROCESS_CAP, DeviceNumber, MemoryAlarm
-from .cgroups import Cgroup, CgroupDriver
+from .cgroups import Cgroup, CgroupDriver, signal_each
 
 CONTROLLERS = ("freezer", "cpuset", "memory", "cpuacct", "pids", "devices")
+ALWAYS_FROZEN = "empty"
 _WITHOUT = {"cpuset": NO_AFFINITY, "memory": NO_KERNEL_LIMIT, "pids": NO_PROCESS_CAP, "devices": NO_DEVICES}
 _LEAST_HEADROOM = 16 << 20
 _LARGEST_CALL = (2 << 30) + (256 << 20)  # the most that one `read` moves, and what a job adds between polls
@@ -90,14 +91,17 @@ class Cgroup1(Cgroup):
     def thaw(self) -> None:
         write(f"{self.members}/freezer.state", "THAWED")
 
+    def remove_unmetered(self) -> None:
+        needed = [self.paths.get(controller) for controller in ("freezer", "memory", "cpuacct")]
+        with suppress(OSError):  # `remove` deals with it
+            self._remove_from([folder for folder in self.folders if folder not in needed])
+
     def remove(self) -> None:
         try:
             super().remove()
         except OSError:
             # What was moved out of the freezer's hierarchy alone is still the job's.
-            for pid in {pid for folder in self.folders for pid in pids_beneath(folder)}:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            signal_each({pid for folder in self.folders for pid in pids_beneath(folder)}, signal.SIGKILL)
             raise
 
     def _begin_freeze(self) -> None:
@@ -111,13 +115,14 @@ class Cgroup1(Cgroup):
         return False
 
     def _kill_pass(self) -> bool:
-        if not self.pids():
+        cgroups = subtree(self.members)[::-1]  # the next pass finds one that is made meanwhile
+        if not any(pids_in([folder]) for folder in cgroups):
             return True
         # While frozen nothing forks and no pid is reused; but a frozen task dies only once thawed.
         with suppress(OSError):  # another thread may be removing it
             self._begin_freeze()
-            self.signal(signal.SIGKILL)
-        for folder in reversed(subtree(self.members)):
+            signal_each(pids_in(cgroups), signal.SIGKILL)
+        for folder in cgroups:
             with suppress(OSError):
                 write(f"{folder}/freezer.state", "THAWED")
         return False
@@ -206,6 +211,7 @@ class Cgroup1Driver(CgroupDriver):
     def __init__(self, roots: dict[str, str]) -> None:
         super().__init__(roots)
         self.lacks = [words for controller, words in _WITHOUT.items() if controller not in roots]
+        self._always_frozen = f"{roots['freezer']}/{ALWAYS_FROZEN}"
         for root in self._folders:
             with suppress(FileExistsError):
                 os.mkdir(root)
@@ -217,3 +223,13 @@ class Cgroup1Driver(CgroupDriver):
             write(f"{root}/cgroup.clone_children", 1)  # a new cpuset is otherwise empty
         if "memory" in roots and read(f"{roots['memory']}/memory.use_hierarchy") == "0":
             write(f"{roots['memory']}/memory.use_hierarchy", 1)
+        # Linux rewrites its own code, and interrupts every CPU, whenever the first cgroup is frozen or the
+        # last one thawed. An empty one that stays frozen spares each suspension and kill that.
+        with suppress(OSError):
+            os.mkdir(self._always_frozen)
+            write(f"{self._always_frozen}/freezer.state", "FROZEN")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self._always_frozen)
+        super().close()

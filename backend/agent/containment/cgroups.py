@@ -26,6 +26,12 @@ def _remove_each(parents_first: list[str]) -> None:
             os.rmdir(cgroup)
 
 
+def signal_each(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
 class Cgroup(Group):
     _ENTRY_FILE: str
 
@@ -87,18 +93,11 @@ class Cgroup(Group):
         self.driver.enter_user(self, cpus, mems)
 
     def signal(self, number: int) -> None:
-        for pid in self.pids():
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, number)
+        signal_each(self.pids(), number)
 
     def remove(self) -> None:
-        known = [group.path[len(self.path) :] for group in self.walk() if isinstance(group, Cgroup)]
         # The hierarchy by which a leftover is found goes last.
-        for folder in sorted(self.folders, key=self.members.__eq__):
-            try:
-                _remove_each([folder + beneath for beneath in known])
-            except OSError:  # listing costs as much as removing, so it is kept for cgroups that others made
-                _remove_each(subtree(folder))
+        self._remove_from(sorted(self.folders, key=self.members.__eq__))
         super().remove()
         if self.parent is None:
             self.driver.leave_user(self)
@@ -123,6 +122,14 @@ class Cgroup(Group):
         inside = sum(f"/{self.path}/" in line + "/" for line in lines)
         leaving = process is None or process.flags & _EXITING
         return bool(leaving) or not lines or inside >= len(self.folders)
+
+    def _remove_from(self, folders: list[str]) -> None:
+        known = [group.path[len(self.path) :] for group in self.walk() if isinstance(group, Cgroup)]
+        for folder in filter(os.path.isdir, folders):
+            try:
+                _remove_each([folder + beneath for beneath in known])
+            except OSError:  # listing costs as much as removing, so it is kept for cgroups that others made
+                _remove_each(subtree(folder))
 
     def _set(self, path: str, value: object) -> None:
         """Writes a setting, and remembers how the kernel shows it."""

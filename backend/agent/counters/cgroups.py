@@ -7,7 +7,7 @@ from collections.abc import Callable
 from operator import attrgetter, itemgetter
 
 from .. import procfs
-from ..cgroupfs import pids_beneath
+from ..cgroupfs import leaves, pids_beneath
 from ..procfs import PAGE, TICKS_PER_SECOND, KeptFile, number_after
 from .base import Counters, Details, Reading
 from .tallies import Table
@@ -70,9 +70,11 @@ class CgroupCounters(Counters):
         Mapped files are, so those that were seen are taken off; the rest bring in many pages at each fault.
         """
         if self._read_memory(self._freshest_stat()):
-            faulted_in = self._faults() * PAGE + (self._huge_faults() - self._huge_at_first) * _HUGE_PAGE
             charged = (self._number("peak") or resident) - self._kernel_memory()
-            self._seen(max(0, min(resident - self._most_mapped, faulted_in, charged)))
+            claimed, faulted_in = min(resident - self._most_mapped, charged), self._faults() * PAGE
+            if claimed > faulted_in:
+                faulted_in += (self._huge_faults() - self._huge_at_first) * _HUGE_PAGE
+            self._seen(max(0, min(claimed, faulted_in)))
 
     def close(self) -> None:
         self._files, self._asleep = {}, {}
@@ -128,14 +130,15 @@ class CgroupCounters(Counters):
     def _freshest_stat(self) -> bytes | None:
         """The kernel can leave an inner cgroup's figures two seconds behind, but not its leaves'."""
         stat = self._text("memory")
+        if not stat:
+            return None
+        parts = [procfs.read_file(f"{leaf}/memory.stat") or b"" for leaf in leaves(self._memory_folder)]
+        if sum(map(self._faults_in, parts)) <= self._faults_in(stat):
+            return stat
         summed: dict[bytes, int] = {}
-        for folder, children, _ in os.walk(self._memory_folder) if stat else ():
-            words = [] if children else (procfs.read_file(folder + "/memory.stat") or b"").split()
+        for words in map(bytes.split, parts):
             for key, value in zip(words[::2], words[1::2]):
                 summed[key] = summed.get(key, 0) + int(value)
-        faults = number_after(stat or b"", self._FAULTS_KEY) or 0
-        if summed.get(self._FAULTS_KEY.strip(), 0) <= faults:
-            return stat
         return b"".join(b"%s %d\n" % entry for entry in summed.items())
 
     def _read_memory(self, stat: bytes | None = None) -> Memory | None:
@@ -184,7 +187,10 @@ class CgroupCounters(Counters):
         self._most_cache, self._faulted = self._cache, faults
 
     def _faults(self) -> int:
-        return number_after(self._stat, self._FAULTS_KEY) or 0
+        return self._faults_in(self._stat)
+
+    def _faults_in(self, stat: bytes) -> int:
+        return number_after(stat, self._FAULTS_KEY) or 0
 
     def _huge_faults(self) -> int:
         return number_after(self._stat, b"\nthp_fault_alloc ") or 0

@@ -121,7 +121,10 @@ def remove_group(group: Group, timeout: float) -> list[str]:
 def _kill(job: Job, timeout: float) -> bool:
     deadline = time.monotonic() + timeout
     steps = list(job.steps.values())
-    return job.group.kill(timeout) and all(step.reap(max(deadline - time.monotonic(), 0.5)) for step in steps)
+    if not job.group.kill(timeout):
+        return False
+    job.group.remove_unmetered()  # while the keepers reap
+    return all(step.reap(max(deadline - time.monotonic(), 0.5)) for step in steps)
 
 
 def _survivors(job: Job) -> list[str]:

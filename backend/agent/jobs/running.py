@@ -79,7 +79,11 @@ def _refuse(job: Job, refusal: Refusal) -> None:
 
 
 def _main_step(job: Job) -> Step:
-    return Step(job.host, job.record, job.group, 0, lambda: job.host.loop.in_thread(_command_exited, job))
+    def on_exit() -> None:
+        if job.ending is None:  # otherwise a thread would only get in the way of the one that ends it
+            job.host.loop.in_thread(_command_exited, job)
+
+    return Step(job.host, job.record, job.group, 0, on_exit)
 
 
 def _command_exited(job: Job) -> None:
