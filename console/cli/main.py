@@ -66,7 +66,7 @@ def _import_msgspec() -> None:
     """Without its schema generator and the optional backport of `typing`: a fifth of a command's time."""
     mode = sys.get_lazy_imports()
     sys.set_lazy_imports("all")
-    sys.modules["typing_extensions"] = None
+    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
     try:
         __import__("msgspec.json")
     finally:
