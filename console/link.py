@@ -105,6 +105,7 @@ class Feed[Item]:
         self._task: asyncio.Task[None] | None = None
         self.request: Request[Item] | None = None
         self.received = 0  # items since it was last sent
+        self._unanswered = False  # the server may still be working on a request, even a replaced one
 
     def ask(self, request: Request[Item] | None, delay: float = 0) -> None:
         """Replaces the request, unless it is the same; no answer to the old one arrives after this."""
@@ -127,8 +128,13 @@ class Feed[Item]:
             client = self._link.client
             self.received = 0
             try:
+                if self._unanswered:
+                    # It answers in order, so of the requests that quick keys make meanwhile, one is sent.
+                    await client.call(Hello())
+                self._unanswered = True
                 async with aclosing(client.stream(request)) as items:
                     async for item in items:
+                        self._unanswered = False
                         self.received += 1
                         self._on_item(item)
                         if self.request is not request:  # a cancellation waits for the next real pause

@@ -157,7 +157,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 
     @property
     def cpu_count(self) -> int:
-        return self.cpus or sum(len(share.cpus) for share in self.shares) or self.ask.cpus * self.ask.nodes
+        return self.cpus or sum([len(share.cpus) for share in self.shares]) or self.ask.cpus * self.ask.nodes
 
     def with_control(self, **fields: object) -> Job:
         return replace(self, control=replace(self.control, **fields))

@@ -91,7 +91,7 @@ class Part(Feed):
 class JobLive:
     """Totals over a job's nodes. While it is `stale`, they include a silent node's last values."""
 
-    __slots__ = ("_judged", "_judgement", "_silent", "_summed", "_summed_at", "job", "parts")
+    __slots__ = ("_cpu_flags", "_forecast", "_judged", "_silent", "_summed", "_summed_at", "job", "parts")
 
     def __init__(self, job: Job, silent: Callable[[str], bool]) -> None:
         self.job = job
@@ -99,7 +99,8 @@ class JobLive:
         self._silent = silent
         self._summed: Ring | None = None
         self._summed_at = self._judged = GAP
-        self._judgement: tuple[tuple[str, ...], str | None] = (), None
+        self._cpu_flags: tuple[str, ...] | None = None  # these two are None until they are asked for
+        self._forecast: str | None = None
 
     @property
     def cpu(self) -> float | None:
@@ -143,11 +144,17 @@ class JobLive:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return self._judge()[0] + flags.memory_flags(self.job, self.mem_fullest_node)
+        self._expire_judgements()
+        if self._cpu_flags is None:
+            self._cpu_flags = flags.cpu_flags(self.job, self._last_minute(CPU))
+        return self._cpu_flags + flags.memory_flags(self.job, self.mem_fullest_node)
 
     @property
     def forecast(self) -> str | None:
-        return self._judge()[1]
+        self._expire_judgements()
+        if self._forecast is None and self.job.ask.mem:
+            self._forecast = flags.forecast(self.job, [*self._last_minute(MEM).values()], time.time()) or ""
+        return self._forecast or None
 
     def cpu_recent(self) -> list[float | None]:
         return [None if value == GAP else round(value, 2) for value in self._recent(CPU)]
@@ -204,17 +211,18 @@ class JobLive:
                 ring.put(second, cores, size)
         return ring
 
-    def _judge(self) -> tuple[tuple[str, ...], str | None]:
+    def _expire_judgements(self) -> None:
         # Jobs take turns by their keys, or a filter on flags would judge them all in the same second.
         turn = (time.monotonic() + self.job.key) // _JUDGE_EVERY
         if turn != self._judged:
-            self._judged, self._judgement = turn, ((), None)
-            since, now = flags.running_since(self.job), time.time()
-            if since is not None and not self.stale:
-                end = int(now)
-                start = min(end, max(end - flags.WINDOW, int(since) + 1))
-                rings = {node: part.ring for node, part in self.parts.items() if not part.left}
-                cpu = {node: ring.read(CPU, start, end) for node, ring in rings.items()}
-                mem = [ring.read(MEM, start, end) for ring in rings.values()] if self.job.ask.mem else []
-                self._judgement = flags.cpu_flags(self.job, cpu), flags.forecast(self.job, mem, now)
-        return self._judgement
+            self._judged, self._cpu_flags, self._forecast = turn, None, None
+
+    def _last_minute(self, channel: int) -> dict[str, Series]:
+        """By node. Empty unless the job runs and is heard from."""
+        since, end = flags.running_since(self.job), int(time.time())
+        if since is None or self.stale:
+            return {}
+        start = min(end, max(end - flags.WINDOW, int(since) + 1))
+        return {
+            node: part.ring.read(channel, start, end) for node, part in self.parts.items() if not part.left
+        }

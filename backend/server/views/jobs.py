@@ -174,8 +174,8 @@ class JobViews:
             name = getattr(job, field)
             cpus, cpu, mem = used.get(name, (0, None, None))
             if live := self._telemetry.job(job.key):
-                cpu = cpu if live.cpu is None else (cpu or 0) + live.cpu
-                mem = mem if live.mem is None else (mem or 0) + live.mem
+                cpu = cpu if (its_cpu := live.cpu) is None else (cpu or 0) + its_cpu
+                mem = mem if (its_mem := live.mem) is None else (mem or 0) + its_mem
             used[name] = (cpus + job.cpu_count, cpu, mem)
         return used
 

@@ -172,8 +172,9 @@ class Ordering:
                 self._finished.pop(job.key, None)
             self._finished |= {job.key: job for job in self._select([j for j in changed if j.state in ENDED])}
             self._trim_finished()
-        queued = self._select([job for job in self._ledger.jobs.values() if job.state not in ON_NODES])
-        self.still, _ = self._sort([*queued, *(self._finished or {}).values()])
+        jobs = self._select([job for job in self._ledger.jobs.values() if job.state not in ON_NODES])
+        jobs += (self._finished or {}).values()
+        self.still, _ = self._sort(jobs)
         self._sort_moving()
 
     def _sort_moving(self) -> None:
@@ -187,6 +188,8 @@ class Ordering:
         jobs.sort(key=_key)
         values = list(map(self._value, jobs))
         known = [index for index, value in enumerate(values) if value is not None]
+        if not known:
+            return jobs, values
         known.sort(key=values.__getitem__)
         first = [jobs[index] for index in known]
         last = [] if len(first) == len(jobs) else list(compress(jobs, [value is None for value in values]))
