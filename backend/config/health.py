@@ -7,7 +7,7 @@ from msgspec import Meta
 from backend.config.values import Duration, Positive, Section, Size
 from backend.model.addresses import is_mailbox, is_web_url
 from backend.model.errors import UsageError
-from backend.model.nodesets import expand
+from backend.model.nodesets import members
 
 BuiltIn = Literal["mounts", "disk", "memory", "cpus", "clock", "stuck", "stray", "cgroups"]
 
@@ -17,12 +17,12 @@ class ForNodes(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         try:
-            expand(self.nodes or "all")
+            members(self.nodes or "all")
         except UsageError as error:
             raise ValueError(f"nodes: {error}") from None
 
     def applies_to(self, node: str) -> bool:
-        return not self.nodes or node in expand(self.nodes)
+        return not self.nodes or node in members(self.nodes)
 
 
 class Command(ForNodes, frozen=True, kw_only=True):

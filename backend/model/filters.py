@@ -6,19 +6,20 @@ refused, and a value that is not known matches no comparison, negated or not.
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
 from backend.model.errors import UsageError
 from backend.model.jobs import ENDED, JobState
-from backend.model.nodesets import expand
+from backend.model.nodesets import names_in
 from backend.model.units import parse_duration, parse_size
 
 MAX_LENGTH = 8192
 MAX_TERMS = 32
 MAX_PATTERNS = 32
 MAX_IDS = 100_000
+MAX_VALUES = 200_000
 FLAGS = ("idle", "underused", "near-limit", "unbalanced", "at-limit", "stale")
 
 _STATES: dict[str, frozenset[JobState]] = {state.lower(): frozenset({state}) for state in JobState} | {
@@ -144,8 +145,14 @@ def parse(text: str, is_user: Callable[[str], bool] = lambda name: False) -> Fil
         if len(terms) == MAX_TERMS:
             raise UsageError(f"a filter has at most {MAX_TERMS} terms")
         terms.append(_keyed(found, is_user) if found["key"] else _bare(found["word"], bool(found["no"])))
+        must_be_few(term.values for term in terms if isinstance(term, OneOf | Overlaps))
         at = found.end()
     return tuple(terms)
+
+
+def must_be_few(values: Iterable[Sized]) -> None:
+    if sum(map(len, values)) > MAX_VALUES:
+        raise UsageError(f"a filter names at most {MAX_VALUES:,} nodes and ids in all")
 
 
 def must_be_exact(terms: Filter) -> None:
@@ -227,8 +234,8 @@ def _keyed(found: re.Match[str], is_user: Callable[[str], bool]) -> Term:
     if key == "node" or (key == "nodes" and not value[0].isdigit()):
         if value[-1] in ",!&^":
             raise wrong
-        names = expand(value.strip("\"'"))
-        return Overlaps("nodes", frozenset(names).union(map(str.lower, names)), negated)
+        names = names_in(value.strip("\"'"))
+        return Overlaps("nodes", names.union(map(str.lower, names)), negated)
     items = _ITEM.findall(value)
     if ",".join(items) != value or {'""', "''"} & set(items):
         raise wrong

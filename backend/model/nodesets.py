@@ -1,9 +1,10 @@
 """Node sets such as n[01-16,20]."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from math import prod
+from typing import Any
 
 lazy from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
@@ -11,43 +12,67 @@ from backend.model.errors import UsageError
 
 MAX_NODES = 100_000
 MAX_TEXT = 1 << 20
-MAX_OPERANDS = 50
+MAX_NAMES_TEXT = 4 << 20
+MAX_BRACKETS = 10_000
+_BRACKET = re.compile(r"\[[^\]]*\]")
+_NUMBER = re.compile(r"(\d{1,30})")
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 _TERM = re.compile(r"(?:[^\[,!&^]|\[[^\]]*\])+")
+_OPERATORS: dict[str, Callable[[set[str], set[str]], None]] = {
+    ",": set.update,
+    "!": set.difference_update,
+    "&": set.intersection_update,
+    "^": set.symmetric_difference_update,
+}
 
 
 def natural_key(name: str) -> tuple[str | int, ...]:
     """Sorts n2 before n10."""
-    return tuple(int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d{1,30})", name)))
+    parts: list[Any] = _NUMBER.split(name)
+    parts[1::2] = map(int, parts[1::2])
+    return tuple(parts)
 
 
-def _most_nodes(text: str) -> int:
+def _most_nodes(term: str) -> int:
     """An upper bound, found without expanding anything."""
 
     def length(ranges: str) -> int:
         spans = re.findall(r"(\d+)(?:-(\d+))?", ranges)
-        return sum(abs(int((last or first)[:18]) - int(first[:18])) + 1 for first, last in spans)
+        return sum(abs(int(last or first) - int(first)) + 1 for first, last in spans)
 
-    if re.search(r"\d{19}", "".join(re.findall(r"\[[^\[\]]*\]", text))):
-        return MAX_NODES + 1
-    return sum(prod(map(length, re.findall(r"\[([^\]]*)\]", term))) for term in _TERM.findall(text))
+    brackets = _BRACKET.findall(term)
+    return MAX_NODES + 1 if re.search(r"\d{19}", "".join(brackets)) else prod(map(length, brackets))
+
+
+def _must_be_small(terms: list[str], shown: str) -> None:
+    """Any user's node set is expanded on the server's loop."""
+    if sum(term.count("[") for term in terms) > MAX_BRACKETS:
+        raise UsageError(f"a node set has at most {MAX_BRACKETS:,} pairs of brackets")
+    nodes = characters = 0
+    for term in terms:
+        count = _most_nodes(term) if "[" in term else 1
+        nodes += count
+        characters += count * len(_BRACKET.sub("0", term))
+        if nodes > MAX_NODES:
+            raise UsageError(f"{shown} names more than {MAX_NODES:,} nodes")
+    if characters > MAX_NAMES_TEXT:
+        raise UsageError(f"the names in {shown} have more than {MAX_NAMES_TEXT:,} characters in all")
 
 
 def expand(text: str) -> list[str]:
     """The names in a node set, in natural order."""
-    if len(text) > MAX_TEXT:
-        raise UsageError(f"a node set has at most {MAX_TEXT:,} characters")
-    return list(_expand(text))
+    return sorted(sorted(names_in(text)), key=natural_key)
 
 
 @lru_cache(maxsize=4096)
 def members(text: str) -> frozenset[str]:
-    """For a node set that is consulted again and again."""
-    return frozenset(expand(text))
+    """For a set of the cluster's own nodes that is consulted again and again."""
+    return names_in(text)
 
 
-@lru_cache(maxsize=64)
-def _expand(text: str) -> tuple[str, ...]:
+def names_in(text: str) -> frozenset[str]:
+    if len(text) > MAX_TEXT:
+        raise UsageError(f"a node set has at most {MAX_TEXT:,} characters")
     shown = repr(text[:60])
     tight = ",".join(re.sub(r" ?([,!&^-]) ?|(\[) | (\])", r"\1\2\3", " ".join(text.split())).split()).strip(
         ","
@@ -55,25 +80,22 @@ def _expand(text: str) -> tuple[str, ...]:
     malformed = UsageError(f"{shown} is not a node set: write it like n1,n2 or n[01-16,20]")
     if not re.fullmatch(r"(?:[\w.,!&^-]|\[[\d,/-]+\])+", tight, re.ASCII):
         raise malformed
-    if _most_nodes(tight) > MAX_NODES:
-        raise UsageError(f"{shown} names more than {MAX_NODES:,} nodes")
-    # Term by term, because the library's unions take quadratic time.
-    has_operators = re.search(r"[!&^]", tight)
     terms = _TERM.findall(tight)
-    if has_operators and len(terms) > MAX_OPERANDS:
-        raise UsageError(f"a node set with !, & or ^ has at most {MAX_OPERANDS} parts")
+    _must_be_small(terms, shown)
+    # Term by term, because the library's own operators can take minutes.
     names: set[str] = set()
-    for term in [tight] if has_operators else terms:
-        if has_operators or "[" in term:
-            try:
-                names.update(NodeSet(term, resolver=RESOLVER_NOGROUP))
-            except NodeSetException, ValueError:
-                raise malformed from None
-        else:
-            names.add(term)
-    if (not names and not has_operators) or not all(map(_NAME.fullmatch, names)):
+    *signs, trailing = _TERM.split(tight)
+    if not terms or signs[0] or trailing:
         raise malformed
-    return tuple(sorted(names, key=lambda name: (natural_key(name), name)))
+    for sign, term in zip(signs, terms, strict=True):
+        try:
+            operand = set(NodeSet(term, resolver=RESOLVER_NOGROUP)) if "[" in term else {term}
+            _OPERATORS[sign if sign.strip(",") else ","](names, operand)
+        except NodeSetException, ValueError, KeyError:
+            raise malformed from None
+        if not all(map(_NAME.fullmatch, operand)):
+            raise malformed
+    return frozenset(names)
 
 
 def fold(names: Iterable[str]) -> str:

@@ -1,13 +1,28 @@
-"""What one user may hold in the server, over all of their connections."""
+"""What one user may hold in the server, and take of its time, over all of their connections."""
 
-from collections.abc import Iterator
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 from backend.model.errors import CorralError
 
 MAX_CONNECTIONS = 256
 MAX_HELD_BYTES = 64 << 20
 LEAST_REQUEST = 64 << 10  # what any request counts for, since its task and its answer take room too
+SHARE = 0.25  # of the server's time
+BURST_SECONDS = 1.0  # of it, which a user who has been quiet gets at once
+
+_callers: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
+
+
+async def callers_turn() -> None:
+    """Waits while the user whose request this is has had more than their share of the server's time."""
+    allowance = _callers.get()
+    while allowance and (wait := allowance.overdrawn_for()) > 0:
+        await asyncio.sleep(wait)
 
 
 class Allowance:
@@ -15,12 +30,14 @@ class Allowance:
         self._limited = limited
         self._connections = 0
         self._held = 0
+        self._rested_at = 0.0  # when the time that they have taken is made up for
 
     @contextmanager
     def connection(self) -> Iterator[None]:
         if self._limited and self._connections >= MAX_CONNECTIONS:
             raise CorralError(f"you already have {MAX_CONNECTIONS} connections to the server")
         self._connections += 1
+        _callers.set(self)  # for the connection's task, and those that it starts
         try:
             yield
         finally:
@@ -36,3 +53,38 @@ class Allowance:
 
     def give_back(self, size: int) -> None:
         self._held -= size
+
+    def metered(self, work: Coroutine[Any, Any, None]) -> Coroutine[Any, Any, None]:
+        return _Metered(work, self._spend) if self._limited else work
+
+    def overdrawn_for(self) -> float:
+        return self._rested_at - BURST_SECONDS / SHARE - time.monotonic()
+
+    def _spend(self, seconds: float) -> None:
+        self._rested_at = max(self._rested_at, time.monotonic() - seconds) + seconds / SHARE
+
+
+class _Metered(Coroutine[Any, Any, None]):
+    """Tells `spend` the CPU time of each stretch for which `work` has the loop."""
+
+    def __init__(self, work: Coroutine[Any, Any, None], spend: Callable[[float], None]) -> None:
+        self._work, self._spend = work, spend
+
+    def send(self, value: Any) -> Any:
+        return self._step(self._work.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._step(self._work.throw, *error)
+
+    def close(self) -> None:
+        self._work.close()
+
+    def __await__(self) -> Generator[Any, Any]:
+        raise TypeError("metered work is run as a task")
+
+    def _step(self, resume: Callable[..., Any], *arguments: Any) -> Any:
+        began = time.thread_time()
+        try:
+            return resume(*arguments)
+        finally:
+            self._spend(time.thread_time() - began)

@@ -14,6 +14,7 @@ from backend.config.schema import Settings
 from backend.fleet.fleet import Fleet
 from backend.model.errors import CorralError, UsageError
 from backend.model.jobs import ENDED, ON_NODES, Job
+from backend.server.allowance import callers_turn
 from backend.server.graphs import Graph
 from backend.server.routes import Call, Routes
 from backend.server.sample_pages import SamplePages
@@ -61,6 +62,7 @@ class HistoryRequests:
             except DatabaseAway:
                 if not graph.is_all_live:
                     raise
+            await callers_turn()
             yield graph.draw()
             return
         loaded = asyncio.Event()
@@ -71,6 +73,7 @@ class HistoryRequests:
                     await loaded.wait()
             sent = None
             while not loading.done():
+                await callers_turn()
                 if (graphs := graph.draw()) != sent:
                     yield (sent := graphs)
                 await asyncio.sleep(1.02 - time.time() % 1)

@@ -21,7 +21,7 @@ from backend.config.home import Home
 from backend.config.schema import Settings
 from backend.model.callers import Caller
 from backend.model.errors import CorralError, UsageError
-from backend.server.allowance import LEAST_REQUEST, Allowance
+from backend.server.allowance import LEAST_REQUEST, Allowance, callers_turn
 from backend.server.routes import Call, Routes
 
 log = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ class Listener:
                     await writer.drain()
                     continue
                 call = Call(caller, asyncio.Queue(MAX_INPUTS))
-                task = asyncio.create_task(self._answer(number, call, request, writer))
+                task = asyncio.create_task(allowance.metered(self._answer(number, call, request, writer)))
                 calls[number] = (task, call.inputs if isinstance(request, Attach) else None)
                 task.add_done_callback(partial(forget, number, size))
                 await asyncio.sleep(0)  # a flood from one client leaves turns for the others
@@ -148,6 +148,7 @@ class Listener:
 
     async def _answer(self, number: int, call: Call, request: object, writer: asyncio.StreamWriter) -> None:
         try:
+            await callers_turn()
             self._permit(call.caller, request)
             async with aclosing(self._routes[type(request)](call, request)) as items:  # type: ignore[type-var]
                 async for item in items:
@@ -156,6 +157,7 @@ class Listener:
                     await writer.drain()
                     if len(line) > LARGE_ITEM:
                         await asyncio.sleep(0)
+                    await callers_turn()
             end = frame(id=number)
         except CorralError as error:
             end = frame(id=number, error=_encodable(str(error)), usage=isinstance(error, UsageError))

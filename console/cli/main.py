@@ -64,6 +64,8 @@ def _run(words: list[str]) -> int:
 
 def _import_msgspec() -> None:
     """Without its schema generator and the optional backport of `typing`: a fifth of a command's time."""
+    if "typing_extensions" in sys.modules:
+        return
     mode = sys.get_lazy_imports()
     sys.set_lazy_imports("all")
     sys.modules["typing_extensions"] = None  # type: ignore[assignment]

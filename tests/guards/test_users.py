@@ -11,6 +11,7 @@ import pytest
 from msgspec import to_builtins
 
 from backend.api.jobs import Attach, ReadOutput, SearchOutput, Submit
+from backend.api.server import Hello
 from backend.api.wire import frame
 from backend.server.allowance import MAX_CONNECTIONS
 from console.cli.lifecycle import status_of
@@ -21,6 +22,7 @@ from tests.support.users import ANA, BEN, as_user
 from tests.support.waiting import wait_until
 
 SECRET = "s3cret-value"
+HOG = 4  # the account `sync`, whose spent share delays no other test
 ADMIN = 3  # the account `sys`, whose own group is the admin group here
 
 
@@ -151,6 +153,29 @@ def test_a_user_cannot_fill_the_servers_memory_from_many_connections(site, insta
                 not site.cli("run", "--", "true", user=BEN, environment=large, status=None).returncode
             )
         )
+
+
+COSTLY_REQUESTS = """
+import sys
+from backend.api.wire import connect, frame
+from backend.config.home import Home
+
+link = connect(Home.own())
+asks = ({"op": "ListNodes", "nodes": f"n{n}x[1-100000]"} for n in range(100))
+link.sendall(b"".join(frame(id=n, request=ask) for n, ask in enumerate(asks, 1)))
+for line in link.makefile():
+    print("answered", flush=True)
+"""
+
+
+def test_a_users_costly_requests_wait_while_others_are_served(site, installed):
+    program = [installed.with_name("python"), "-c", COSTLY_REQUESTS]
+    with site.client() as admin, site.popen(program=program, user=HOG) as hog:
+        hog.stdout.readline()
+        for _ in range(500):  # without a share, each would wait for one or more of the hundred
+            admin.call(Hello())
+        hog.kill()
+        assert len(hog.stdout.readlines()) < 50
 
 
 def test_only_admins_submit_to_a_full_cluster(installed):

@@ -1,6 +1,7 @@
 from contextlib import suppress
 
 import pytest
+from ClusterShell.NodeSet import NodeSet
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -34,6 +35,22 @@ def test_any_names_survive_folding(names):
 )
 def test_a_huge_set_is_refused_before_it_is_expanded(text):
     with pytest.raises(UsageError, match=f"{MAX_NODES:,}"):
+        expand(text)
+
+
+_SPAN = st.builds("[{}-{}]".format, st.integers(0, 5), st.integers(5, 11))
+_OPERAND = st.one_of(st.just("n5"), _SPAN.map("n{}".format), st.builds("r{}n{}".format, _SPAN, _SPAN))
+
+
+@given(_OPERAND, st.lists(st.tuples(st.sampled_from(",!&^"), _OPERAND), max_size=4))
+def test_operators_mean_what_they_do_to_clush(first, rest):
+    text = first + "".join(map("".join, rest))
+    assert set(expand(text)) == set(NodeSet(text))
+
+
+@pytest.mark.parametrize("text", ["!n1", "n1!", "n1!!n2", "n1,!n2", "&"])
+def test_an_operator_needs_both_its_sides(text):
+    with pytest.raises(UsageError, match="not a node set"):
         expand(text)
 
 

@@ -17,7 +17,7 @@ from backend.clusters.slurm.table import Table
 from backend.model.errors import CorralError
 from backend.model.jobs import QUEUED, Job, JobState
 from backend.model.nodes import NodeState, Queue
-from backend.model.nodesets import expand
+from backend.model.nodesets import names_in
 from backend.model.units import parse_cpu_list
 from backend.tasks import in_own_thread
 
@@ -153,7 +153,7 @@ class Slurm(Scheduler):
         cores = set()
         for nodes, cpus in re.findall(r"^ +Nodes=(\S+) CPU_IDs=([\d,-]+)", text, re.MULTILINE):
             with suppress(CorralError):
-                cores |= set(product(set(expand(nodes)) & set(job.nodes), parse_cpu_list(cpus)))
+                cores |= set(product(names_in(nodes) & set(job.nodes), parse_cpu_list(cpus)))
         return cores
 
     def check_node_action(self, action: NodeAction) -> None:

@@ -26,10 +26,10 @@ from backend.clusters.base import Cluster
 from backend.clusters.targets import known_nodes
 from backend.model.callers import Caller
 from backend.model.errors import UsageError
-from backend.model.filters import MAX_LENGTH, MAX_TERMS
+from backend.model.filters import MAX_LENGTH, MAX_TERMS, must_be_few
 from backend.model.jobs import ON_NODES, Job
 from backend.model.nodes import NodeState
-from backend.model.nodesets import expand, fold, natural_key
+from backend.model.nodesets import fold, names_in, natural_key
 from backend.server.routes import Call, Routes
 from backend.server.rows import Rows, held_nodes_stay
 from backend.server.telemetry import Telemetry
@@ -198,21 +198,28 @@ def _read_node_filter(text: str) -> list[Callable[[NodeRow], bool]]:
     words = text.split()
     if len(text) > MAX_LENGTH or len(words) > MAX_TERMS:
         raise UsageError(f"a filter has at most {MAX_LENGTH:,} characters and {MAX_TERMS} terms")
-    return [_node_test(word) for word in words]
+    tests, named = [], []
+    for word in words:
+        negated = word[0] in "-!" and len(word) > 1
+        word = word.lstrip("-!") or "-" if negated else word
+        word = word.lower().removeprefix("state:").removeprefix("node:")
+        named.append(_named_by(word))
+        must_be_few(named)
+        tests.append(_node_test(word, named[-1], negated))
+    return tests
 
 
-def _node_test(word: str) -> Callable[[NodeRow], bool]:
-    if word[0] in "-!" and word[1:]:
-        test = _node_test(word[1:].lstrip("-!") or "-")
-        return lambda row: not test(row)
-    word = word.lower().removeprefix("state:").removeprefix("node:")
-    names: frozenset[str] = frozenset()
+def _named_by(word: str) -> frozenset[str]:
     if "[" in word:
-        names = frozenset(expand(word))
-    elif "," in word:
-        with suppress(UsageError):  # it may be a part of a reason
-            names = frozenset(expand(word))
-    return lambda row: row.name.lower() in names or word in _words(row)
+        return names_in(word)
+    with suppress(UsageError):  # it may be a part of a reason
+        if "," in word:
+            return names_in(word)
+    return frozenset()
+
+
+def _node_test(word: str, names: frozenset[str], negated: bool) -> Callable[[NodeRow], bool]:
+    return lambda row: (row.name.lower() in names or word in _words(row)) is not negated
 
 
 def _words(row: NodeRow) -> str:

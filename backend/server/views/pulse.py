@@ -5,6 +5,7 @@ import math
 from collections.abc import AsyncIterator, Callable
 
 from backend.model.errors import UsageError
+from backend.server.allowance import callers_turn
 
 MAX_WINDOW = 2000
 TICK_SECONDS = 1.0
@@ -49,6 +50,7 @@ class Pulse:
             yield
             await asyncio.sleep(gap)
             await beat.wait()
+            await callers_turn()
 
     async def changes[Value](self, look: Callable[[], Value], gap: float = BRISK) -> AsyncIterator[Value]:
         last: Value | None = None
