@@ -1,6 +1,7 @@
 """Node sets such as n[01-16,20]."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from math import prod
@@ -13,10 +14,13 @@ from backend.model.errors import UsageError
 MAX_NODES = 100_000
 MAX_TEXT = 1 << 20
 MAX_NAMES_TEXT = 4 << 20
-MAX_BRACKETS = 10_000
+MAX_NAME = 253
+MAX_NUMBERS = 20_000
+_RANGE = r"\d+(?:-\d+(?:/\d+)?)?"
+_SYNTAX = re.compile(rf"(?:[\w.,!&^-]|\[{_RANGE}(?:,{_RANGE})*+\])++", re.ASCII)
 _BRACKET = re.compile(r"\[[^\]]*\]")
 _NUMBER = re.compile(r"(\d{1,30})")
-_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+_NAME = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.-]{{0,{MAX_NAME - 1}}}")
 _TERM = re.compile(r"(?:[^\[,!&^]|\[[^\]]*\])+")
 _OPERATORS: dict[str, Callable[[set[str], set[str]], None]] = {
     ",": set.update,
@@ -37,7 +41,7 @@ def _most_nodes(term: str) -> int:
     """An upper bound, found without expanding anything."""
 
     def length(ranges: str) -> int:
-        spans = re.findall(r"(\d+)(?:-(\d+))?", ranges)
+        spans = re.findall(r"(\d+)(?:-(\d+)(?:/\d+)?)?", ranges)
         return sum(abs(int(last or first) - int(first)) + 1 for first, last in spans)
 
     brackets = _BRACKET.findall(term)
@@ -46,15 +50,20 @@ def _most_nodes(term: str) -> int:
 
 def _must_be_small(terms: list[str], shown: str) -> None:
     """Any user's node set is expanded on the server's loop."""
-    if sum(term.count("[") for term in terms) > MAX_BRACKETS:
-        raise UsageError(f"a node set has at most {MAX_BRACKETS:,} pairs of brackets")
-    nodes = characters = 0
+    nodes = characters = numbers = 0
     for term in terms:
-        count = _most_nodes(term) if "[" in term else 1
+        count, shortest = 1, term
+        if "[" in term:
+            count, shortest = _most_nodes(term), _BRACKET.sub("0", term)
+            numbers += max(term.count("["), len(_NUMBER.findall(shortest)))
         nodes += count
-        characters += count * len(_BRACKET.sub("0", term))
+        characters += count * len(shortest)
         if nodes > MAX_NODES:
             raise UsageError(f"{shown} names more than {MAX_NODES:,} nodes")
+        if len(shortest) > MAX_NAME:
+            raise UsageError(f"a node's name has at most {MAX_NAME} characters")
+        if numbers > MAX_NUMBERS:
+            raise UsageError(f"the names with brackets in a node set hold at most {MAX_NUMBERS:,} numbers")
     if characters > MAX_NAMES_TEXT:
         raise UsageError(f"the names in {shown} have more than {MAX_NAMES_TEXT:,} characters in all")
 
@@ -78,7 +87,7 @@ def names_in(text: str) -> frozenset[str]:
         ","
     )
     malformed = UsageError(f"{shown} is not a node set: write it like n1,n2 or n[01-16,20]")
-    if not re.fullmatch(r"(?:[\w.,!&^-]|\[[\d,/-]+\])+", tight, re.ASCII):
+    if not _SYNTAX.fullmatch(tight):
         raise malformed
     terms = _TERM.findall(tight)
     _must_be_small(terms, shown)
@@ -95,7 +104,7 @@ def names_in(text: str) -> frozenset[str]:
             raise malformed from None
         if not all(map(_NAME.fullmatch, operand)):
             raise malformed
-    return frozenset(names)
+    return frozenset(map(sys.intern, names))  # so that cached sets share their names
 
 
 def fold(names: Iterable[str]) -> str:

@@ -18,6 +18,12 @@ BURST_SECONDS = 1.0  # of it, which a user who has been quiet gets at once
 _callers: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
 
 
+def start_metered(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task whose time counts against the user whose request this is."""
+    allowance = _callers.get()
+    return asyncio.create_task(_Metered(work, allowance.spend) if allowance else work)
+
+
 async def callers_turn() -> None:
     """Waits while the user whose request this is has had more than their share of the server's time."""
     allowance = _callers.get()
@@ -37,7 +43,7 @@ class Allowance:
         if self._limited and self._connections >= MAX_CONNECTIONS:
             raise CorralError(f"you already have {MAX_CONNECTIONS} connections to the server")
         self._connections += 1
-        _callers.set(self)  # for the connection's task, and those that it starts
+        _callers.set(self if self._limited else None)  # for the connection's task, and those that it starts
         try:
             yield
         finally:
@@ -54,13 +60,10 @@ class Allowance:
     def give_back(self, size: int) -> None:
         self._held -= size
 
-    def metered(self, work: Coroutine[Any, Any, None]) -> Coroutine[Any, Any, None]:
-        return _Metered(work, self._spend) if self._limited else work
-
     def overdrawn_for(self) -> float:
         return self._rested_at - BURST_SECONDS / SHARE - time.monotonic()
 
-    def _spend(self, seconds: float) -> None:
+    def spend(self, seconds: float) -> None:
         self._rested_at = max(self._rested_at, time.monotonic() - seconds) + seconds / SHARE
 
 

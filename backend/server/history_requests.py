@@ -14,7 +14,7 @@ from backend.config.schema import Settings
 from backend.fleet.fleet import Fleet
 from backend.model.errors import CorralError, UsageError
 from backend.model.jobs import ENDED, ON_NODES, Job
-from backend.server.allowance import callers_turn
+from backend.server.allowance import callers_turn, start_metered
 from backend.server.graphs import Graph
 from backend.server.routes import Call, Routes
 from backend.server.sample_pages import SamplePages
@@ -66,7 +66,7 @@ class HistoryRequests:
             yield graph.draw()
             return
         loaded = asyncio.Event()
-        loading = asyncio.create_task(_keep_loading(graph, loaded))
+        loading = start_metered(_keep_loading(graph, loaded))
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FIRST_FRAME):
@@ -163,6 +163,7 @@ class HistoryRequests:
 
 async def _keep_loading(graph: Graph, loaded: asyncio.Event) -> None:
     while True:
+        await callers_turn()
         try:
             await graph.load()
             pause = graph.load_every

@@ -16,12 +16,13 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from backend.api.jobs import Attach, Input
+from backend.api.server import Hello
 from backend.api.wire import MAX_REQUEST_BYTES, ClientFrame, frame
 from backend.config.home import Home
 from backend.config.schema import Settings
 from backend.model.callers import Caller
 from backend.model.errors import CorralError, UsageError
-from backend.server.allowance import LEAST_REQUEST, Allowance, callers_turn
+from backend.server.allowance import LEAST_REQUEST, Allowance, callers_turn, start_metered
 from backend.server.routes import Call, Routes
 
 log = logging.getLogger(__name__)
@@ -138,7 +139,7 @@ class Listener:
                     await writer.drain()
                     continue
                 call = Call(caller, asyncio.Queue(MAX_INPUTS))
-                task = asyncio.create_task(allowance.metered(self._answer(number, call, request, writer)))
+                task = start_metered(self._answer(number, call, request, writer))
                 calls[number] = (task, call.inputs if isinstance(request, Attach) else None)
                 task.add_done_callback(partial(forget, number, size))
                 await asyncio.sleep(0)  # a flood from one client leaves turns for the others
@@ -147,8 +148,10 @@ class Listener:
                 task.cancel()
 
     async def _answer(self, number: int, call: Call, request: object, writer: asyncio.StreamWriter) -> None:
+        waits_its_turn = not isinstance(request, Hello)  # by which a console tells that the server is there
         try:
-            await callers_turn()
+            if waits_its_turn:
+                await callers_turn()
             self._permit(call.caller, request)
             async with aclosing(self._routes[type(request)](call, request)) as items:  # type: ignore[type-var]
                 async for item in items:
@@ -157,7 +160,8 @@ class Listener:
                     await writer.drain()
                     if len(line) > LARGE_ITEM:
                         await asyncio.sleep(0)
-                    await callers_turn()
+                    if waits_its_turn:
+                        await callers_turn()
             end = frame(id=number)
         except CorralError as error:
             end = frame(id=number, error=_encodable(str(error)), usage=isinstance(error, UsageError))

@@ -11,7 +11,7 @@ import pytest
 from msgspec import to_builtins
 
 from backend.api.jobs import Attach, ReadOutput, SearchOutput, Submit
-from backend.api.server import Hello
+from backend.api.server import ShowStatus
 from backend.api.wire import frame
 from backend.server.allowance import MAX_CONNECTIONS
 from console.cli.lifecycle import status_of
@@ -173,7 +173,7 @@ def test_a_users_costly_requests_wait_while_others_are_served(site, installed):
     with site.client() as admin, site.popen(program=program, user=HOG) as hog:
         hog.stdout.readline()
         for _ in range(500):  # without a share, each would wait for one or more of the hundred
-            admin.call(Hello())
+            admin.call(ShowStatus())
         hog.kill()
         assert len(hog.stdout.readlines()) < 50
 

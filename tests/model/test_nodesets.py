@@ -48,6 +48,16 @@ def test_operators_mean_what_they_do_to_clush(first, rest):
     assert set(expand(text)) == set(NodeSet(text))
 
 
+@pytest.mark.parametrize("text", ["n[-200000-200000]", "n[1-999999999]x[/]", "n[1-999999999]x[-]"])
+def test_a_range_that_would_escape_the_count_is_refused(text):
+    with pytest.raises(UsageError, match="not a node set"):
+        expand(text)
+
+
+def test_a_range_takes_a_step():
+    assert expand("n[01-07/3]") == ["n01", "n04", "n07"]
+
+
 @pytest.mark.parametrize("text", ["!n1", "n1!", "n1!!n2", "n1,!n2", "&"])
 def test_an_operator_needs_both_its_sides(text):
     with pytest.raises(UsageError, match="not a node set"):
