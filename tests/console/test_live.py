@@ -34,6 +34,7 @@ def cluster():
             jobs_per_cpu = 32
             [[health.checks]]
             name = "scratch"
+            nodes = "local1"
             command = "test ! -e {corral.work}/broken || {{ echo scratch is gone; exit 1; }}"
             [[healing.steps]]
             name = "remount"
