@@ -179,7 +179,7 @@ class _Killing(MemoryAlarm):
 
 class _Holding(MemoryAlarm):
     def __init__(self, folder: str, limit: int) -> None:
-        self._folder = folder
+        self._folder, self._limit = folder, limit
         self._bell = _Bell()
         self._bell.ring_for(folder, "memory.oom_control")
         excess, headroom = 0, pause_headroom(limit, folder)
@@ -192,7 +192,12 @@ class _Holding(MemoryAlarm):
         self._bell.count()
 
     def reached(self) -> bool:
-        return _under_oom(self._folder) and not _under_oom(os.path.dirname(self._folder))
+        folder = self._folder
+        if not _under_oom(folder) or _under_oom(os.path.dirname(folder)):
+            return False
+        # After a limit is raised, the kernel's mark stays until the task that it held gets a CPU.
+        used = read(f"{folder}/memory.memsw.usage_in_bytes") or read(f"{folder}/memory.usage_in_bytes")
+        return int(used or 0) >= self._limit
 
     def close(self) -> None:
         os.close(self._bell.fd)
@@ -226,7 +231,7 @@ class Cgroup1Driver(CgroupDriver):
         # Linux rewrites its own code, and interrupts every CPU, whenever the first cgroup is frozen or the
         # last one thawed. An empty one that stays frozen spares each suspension and kill that.
         with suppress(OSError):
-            os.mkdir(self._always_frozen)
+            os.makedirs(self._always_frozen, exist_ok=True)
             write(f"{self._always_frozen}/freezer.state", "FROZEN")
 
     def close(self) -> None:
