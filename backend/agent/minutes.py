@@ -25,6 +25,7 @@ class OpenMinute:
         self.records: list[Record] = []
         self.left: set[str] = set()  # labels that have been reported
         self.usage: dict[str, Usage] = {}
+        self.unwritten = b""  # the end of its journal, while the disk has no room
 
     def summarise(self, only: str | None = None) -> list[Minute]:
         records = self.records[:]
@@ -82,7 +83,7 @@ def _loads(ticks: list[str]) -> list[list[int | None]]:
 
 
 class Minutes:
-    """A journal that cannot be written costs only the recovery."""
+    """A journal that cannot be written costs only the recovery, and catches up once it can."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -106,7 +107,7 @@ class Minutes:
                 minute = self._open[time] = OpenMinute(time)
             minute.records.append(record)
             minute.usage.update(usage)
-            self._write(time, (record, usage))
+            self._write(minute, (record, usage))
 
     def open(self) -> list[OpenMinute]:
         with self._lock:
@@ -124,7 +125,7 @@ class Minutes:
         with self._lock:
             minute.left.add(label)
             if minute.time in self._open:
-                self._write(minute.time, label)
+                self._write(minute, label)
 
     def rejoined(self, label: str) -> None:
         """A label that comes back, as a requeued job's may, starts afresh."""
@@ -132,7 +133,7 @@ class Minutes:
             for minute in self._open.values():
                 if label in minute.left:
                     _forget(minute, label)
-                    self._write(minute.time, [label])
+                    self._write(minute, [label])
 
     def remove(self, minute: OpenMinute) -> None:
         with self._lock, suppress(OSError):
@@ -141,18 +142,19 @@ class Minutes:
                 self._close_journal()
             os.unlink(f"{self._folder}/{minute.time}")
 
-    def _write(self, time: int, entry: Any) -> None:
-        try:
-            if not self._journal or self._journal[0] != time:
-                self._close_journal()
-                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-                self._journal = time, os.open(f"{self._folder}/{time}", flags, 0o600)
-            data = marshal.dumps(entry, 2)
-            written = os.write(self._journal[1], data)
-            if written < len(data):  # half an entry would spoil those after it
-                os.ftruncate(self._journal[1], os.fstat(self._journal[1]).st_size - written)
-        except OSError:
-            pass
+    def _write(self, minute: OpenMinute, entry: Any) -> None:
+        minute.unwritten += marshal.dumps(entry, 2)
+        for each in self._open.values():
+            if each.unwritten:
+                with suppress(OSError):
+                    self._append(each)
+
+    def _append(self, minute: OpenMinute) -> None:
+        if not self._journal or self._journal[0] != minute.time:
+            self._close_journal()
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            self._journal = minute.time, os.open(f"{self._folder}/{minute.time}", flags, 0o600)
+        minute.unwritten = minute.unwritten[os.write(self._journal[1], minute.unwritten) :]
 
     def _close_journal(self) -> None:
         journal, self._journal = self._journal, None
