@@ -18,7 +18,7 @@ from backend.config.home import SITE_HOME, Home
 from backend.config.reading import BadKey, read
 from backend.config.schema import Config
 from backend.model.errors import CorralError
-from backend.model.nodesets import expand, fold
+from backend.model.nodesets import fold, names_in
 
 SITE_CONFIG = Path("/etc/corral/corral.toml")
 MAX_BYTES = 1 << 20
@@ -82,7 +82,7 @@ def _beside(config_file: Path, name: str) -> str:
 
 def _check(config: Config) -> None:
     cluster = config.cluster
-    nodes = {name for text in cluster.nodes for name in _expand("cluster.nodes", text)}
+    nodes = {name for text in cluster.nodes for name in _names_in("cluster.nodes", text)}
     if cluster.kind == "native" and cluster.transport == "ssh" and not nodes:
         raise BadKey("cluster.nodes", 'is needed with transport = "ssh"; name them, as in ["n[01-16]"]')
     if cluster.admin_group:
@@ -112,9 +112,9 @@ def _check(config: Config) -> None:
             raise BadKey(f"devices[{place}].paths", 'must be full paths, as in ["/dev/nvidia0"]')
 
 
-def _expand(key: str, nodeset: str) -> list[str]:
+def _names_in(key: str, nodeset: str) -> frozenset[str]:
     try:
-        return list(expand(nodeset))
+        return names_in(nodeset)
     except CorralError as error:
         raise BadKey(key, str(error)) from None
 
@@ -139,6 +139,6 @@ def _check_step_conditions(config: Config) -> None:
 def _check_subsets(table: str, nodesets: Iterable[str | None], known: set[str] | None) -> None:
     for place, nodeset in enumerate(nodesets, 1):
         key = f"{table}[{place}].nodes"
-        names = set(_expand(key, nodeset)) if nodeset is not None else set()
+        names = _names_in(key, nodeset) if nodeset is not None else frozenset()
         if known is not None and (strangers := names - known):
             raise BadKey(key, f"{fold(strangers)} is not in cluster.nodes; add it there, or remove it here")

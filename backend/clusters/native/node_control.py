@@ -12,7 +12,7 @@ from backend.model.callers import SYSTEM, Caller
 from backend.model.errors import UsageError
 from backend.model.jobs import ON_NODES, Job, JobState
 from backend.model.nodes import GIVEN_UP, Drain, Node, NodeState, Queue, Source, Verdict
-from backend.model.nodesets import expand
+from backend.model.nodesets import names_in
 from backend.model.units import format_cpu_list
 from backend.store.change import Change
 from backend.store.ledger import Ledger
@@ -22,7 +22,7 @@ REMOVED = "no longer in the configuration"
 
 def follow_configuration(change: Change, ledger: Ledger, config: Config) -> None:
     """A node or queue that was taken out stays, closed, for as long as it has jobs."""
-    names = {name for nodeset in config.cluster.nodes for name in expand(nodeset)} or {"local"}
+    names = {name for nodeset in config.cluster.nodes for name in names_in(nodeset)} or {"local"}
     for name in names | ledger.nodes.keys():
         node = change.node(name) or Node(name=name)
         if name in names:
