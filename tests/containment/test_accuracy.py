@@ -69,3 +69,15 @@ def test_each_task_has_its_own_tally_and_the_job_their_sum(node):
     assert 30 * MIB < tasks[3, 0]["mem_peak"] < tasks[3, 0]["vmem_peak"]
     assert tasks[0, 0]["mem_peak"] < 10 * MIB
     assert cpu(ended["usage"]) == pytest.approx(sum(map(cpu, tasks.values())), rel=0.03)
+
+
+@pytest.mark.parametrize("then", ["", "del held"], ids=["held", "let go"])
+def test_a_peak_is_right_though_it_was_asked_for_all_the_way_up(cgroup_node, then):
+    """Reading an inner cgroup while its leaf grows is what makes the kernel's figures for it lag."""
+    code = f"import time\nheld = b'x' * (100 << 20)\n{then}\nprint()\ntime.sleep(600)"
+    for _ in range(8):
+        job = cgroup_node.run(python(code))
+        while not job.text():
+            job.call("tally")
+        assert job.call("tally")["usage"]["mem_peak"] == pytest.approx(100 * MIB, rel=0.1)
+        job.end()

@@ -14,6 +14,7 @@ from .tallies import Table
 
 Memory = tuple[int, int, "int | None", "int | None"]  # memory, cache, swap, major faults
 _HUGE_PAGE = PAGE * (PAGE // 8)  # what one page of page table spans
+_CHARGED_AHEAD = 1 << 20  # the kernel charges in batches, so its mark runs a little above what is used
 
 
 class CgroupCounters(Counters):
@@ -177,14 +178,19 @@ class CgroupCounters(Counters):
         faults = self._faults()  # from before the mark is read, as the job may grow meanwhile
         mark = self._number("peak")
         if mark and mark > self._high_water and self._read_memory():
+            if self._memory_within(mark) > (self.mem_peak or 0) + _CHARGED_AHEAD:
+                self._read_memory(self._freshest_stat())  # a rise is weighed once, so not by figures that lag
             huge = self._huge_faults()
             self._high_water = mark
             faulted_in = (self._faults() - self._faulted) * PAGE + (huge - self._huge_faulted) * _HUGE_PAGE
             possible = (self.mem_peak or 0) + faulted_in
-            self._seen(max(0, min(possible, mark - self._most_cache - self._kernel_memory())))
+            self._seen(max(0, min(possible, self._memory_within(mark))))
             if self._number("peak") == mark:
                 self._huge_faulted = huge
         self._most_cache, self._faulted = self._cache, faults
+
+    def _memory_within(self, mark: int) -> int:
+        return mark - self._most_cache - self._kernel_memory()
 
     def _faults(self) -> int:
         return self._faults_in(self._stat)
