@@ -185,7 +185,9 @@ time.sleep(600)
 """
     job = node.run(["sh", "-c", '"$@"; sleep 600', "sh", *python(forks)], vmem=400 * MIB)
     job.lines(8)
-    assert 200 * MIB < job.call("tally")["usage"]["vmem_peak"] < 300 * MIB
+    # Without cgroups, jobs share a look at /proc, which may be from just before the forks.
+    wait_until(lambda: job.call("tally")["usage"]["vmem_peak"] > 200 * MIB)
+    assert job.call("tally")["usage"]["vmem_peak"] < 300 * MIB
     job.exec(python("import mmap, time; own = mmap.mmap(-1, 200 << 20); time.sleep(600)"))
     assert job.report()["event"] == "VMEM_LIMIT"
 
