@@ -101,7 +101,7 @@ def check_times(ground, jobs, events):
 
 
 def check_samples(ground, unsampled):
-    """Only a node without an agent, in the spans of `unsampled`, may have gaps."""
+    """Only a node that had no agent or did not run, in the spans of `unsampled`, may have gaps."""
     now = time.time()
     samples = [sample for page in ground.site.all(ListSamples(id=ground.witness)) for sample in page]
     assert all(ground.began - 1 <= sample.time <= time.time() + 1 for sample in samples)
@@ -109,14 +109,21 @@ def check_samples(ground, unsampled):
         times = [sample.time for sample in samples if sample.node == node]
         assert len(times) == len(set(times)), f"{node}: a second was sampled twice"
         since = ground.witnessed_since
+        excuses = sorted((start, end) for name, start, end in unsampled if name == node)
         for before, after in pairwise([since, *(at for at in times if at > since), now - LONGEST_GAP]):
-            excused = sum(
-                max(0, min(end, after) - max(start, before)) for name, start, end in unsampled if name == node
-            )
-            assert after - before - excused <= LONGEST_GAP, (
+            assert after - before - _covered(before, after, excuses) <= LONGEST_GAP, (
                 f"{node}: no sample for {after - before} s at {before}"
             )
     return len(samples)
+
+
+def _covered(since, until, spans):
+    """The seconds that lie in at least one of the sorted spans."""
+    seconds = 0
+    for start, end in spans:
+        seconds += max(0, min(end, until) - max(start, since))
+        since = max(since, end)
+    return seconds
 
 
 def _traces_of_jobs(node):

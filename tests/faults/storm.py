@@ -30,6 +30,13 @@ def deal(chance, count, vm):
         yield sorted(together, key=lambda fault: faults.ALL.index(fault) if fault in faults.ALL else -1)
 
 
+def _stalls_of_the_emulator(node):
+    stalls, now = node.stalls(), time.time()
+    for start, end in stalls:
+        print(f"{now + start:.0f} the emulator stood still for {end - start:.1f} s")
+    return [(node.name, now + start, now + end) for start, end in stalls]
+
+
 def storm(seed, count, vm):
     chance, dealt, unsampled = random.Random(seed), Counter(), []
     with proving_ground(vm) as ground:
@@ -59,5 +66,7 @@ def storm(seed, count, vm):
                     check_long_jobs(ground, workload)
                     if step:
                         step.check_timers(ground, node)
+        if vm:
+            unsampled += _stalls_of_the_emulator(ground.nodes["vm"])
         conclude(ground, workload, unsampled)
     print(f"seed {seed}: {dealt.total()} faults, {dict(dealt)}")

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from contextlib import suppress
@@ -10,6 +11,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tests.support.machine import Machine
+
+BEAT = 0.5
 
 
 def _refuse_outside_the_lab():
@@ -29,6 +32,7 @@ class Guest(Machine):
         _refuse_outside_the_lab()
         super().__init__(folder, {"": Path("/sys/fs/cgroup")})
         self._init = 1
+        self._stalls = []
 
     def boot(self):
         """The homes are copied: later writes of the other nodes would show through here only in part."""
@@ -43,6 +47,21 @@ class Guest(Machine):
             ip address add 10.0.2.15/24 dev eth0
             ip link set eth0 up""")
         self.start_sshd()
+        for cpu in os.sched_getaffinity(0):
+            threading.Thread(target=self._note_stalls, args=(cpu,), daemon=True).start()
+
+    def _note_stalls(self, cpu):
+        os.sched_setaffinity(0, {cpu})
+        while True:
+            due = time.monotonic() + BEAT
+            time.sleep(BEAT)
+            if (woke := time.monotonic()) > due + BEAT:
+                self._stalls.append((due, woke))
+
+    def stalls(self):
+        """When one of its emulated CPUs did not run a thread that only sleeps: spans, in seconds from now."""
+        now = time.monotonic()
+        return [(start - now, end - now) for start, end in self._stalls]
 
     def pids(self, text):
         return [pid for pid in super().pids(text) if pid != os.getpid()]
