@@ -75,7 +75,7 @@ def expand(text: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def members(text: str) -> frozenset[str]:
-    """For a set of the cluster's own nodes that is consulted again and again."""
+    """For a node set in the configuration, which is consulted again and again."""
     return names_in(text)
 
 
@@ -108,10 +108,10 @@ def names_in(text: str) -> frozenset[str]:
 
 
 def fold(names: Iterable[str]) -> str:
-    unique = frozenset(names)
-    return "".join(unique) if len(unique) < 2 else _fold(unique)
+    listed = tuple(names)  # as a key, a sixth of a set's size
+    return "".join(listed) if len(listed) < 2 else _fold(listed)
 
 
 @lru_cache(maxsize=1024)
-def _fold(names: frozenset[str]) -> str:
-    return str(NodeSet(",".join(names), resolver=RESOLVER_NOGROUP))
+def _fold(names: tuple[str, ...]) -> str:
+    return str(NodeSet(",".join(set(names)), resolver=RESOLVER_NOGROUP))

@@ -17,6 +17,7 @@ from backend.clusters.native.scheduler import Scheduler
 from backend.config import schema
 from backend.model.jobs import Ask, JobState
 from backend.model.nodes import Drain
+from backend.model.nodesets import fold
 from tests.native.test_invariants import ADMIN, HARDWARE
 from tests.support.driver import launch
 from tests.support.ledgers import running_ledger
@@ -83,12 +84,12 @@ def test_the_index_finds_what_a_walk_over_all_nodes_would(nodes, data):
     names = st.integers(0, len(nodes)).map("n{}".format)
     for _ in range(5):
         cpus, mem, devices = data.draw(sizes)
-        among = data.draw(st.none() | st.frozensets(names))
-        assert list(index.find(Ask(cpus=cpus, mem=mem, devices=("gpu",) * devices), among)) == [
+        sets = data.draw(st.lists(st.frozensets(names, min_size=1), max_size=2))
+        assert list(index.find(Ask(cpus=cpus, mem=mem, devices=("gpu",) * devices), map(fold, sets))) == [
             name
             for name, size in size_of.items()
             if size and size[0] >= cpus and size[1] >= mem and size[2] >= devices
-            if among is None or name in among
+            if all(name in each for each in sets)
         ]
         if (changed := data.draw(names)) in size_of:
             size_of[changed] = data.draw(st.none() | sizes)
@@ -98,8 +99,8 @@ def test_the_index_finds_what_a_walk_over_all_nodes_would(nodes, data):
 def test_the_index_measures_only_the_nodes_that_have_changed():
     measured = []
     index = NodeIndex((f"n{n}" for n in range(NODES)), lambda name: measured.append(name) or (1, 1, 0))
-    assert next(index.find(Ask(), None)) == "n0"
+    assert next(index.find(Ask(), ())) == "n0"
     measured.clear()
     index.touch("n77")
-    assert not any(any(index.find(Ask(mem=mem), None)) for mem in range(2, 200))
+    assert not any(any(index.find(Ask(mem=mem), ())) for mem in range(2, 200))
     assert measured == ["n77"]

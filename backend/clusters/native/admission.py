@@ -4,7 +4,6 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import islice
 from shlex import join
 
@@ -19,7 +18,7 @@ from backend.model.callers import Caller
 from backend.model.errors import CorralError, UsageError
 from backend.model.jobs import Ask, Control, Job, JobState, Launch, Share
 from backend.model.nodes import Hardware, Node
-from backend.model.nodesets import fold, members, natural_key
+from backend.model.nodesets import fold, names_in, natural_key
 from backend.model.placement import pick_devices
 from backend.model.units import MAX_DURATION, MAX_SIZE, count_of, format_duration, format_size
 from backend.store.change import Change
@@ -40,7 +39,8 @@ def needs(ask: Ask) -> str:
     what = " and ".join([", ".join(parts[:-1]), parts[-1]] if len(parts) > 1 else parts)
     where = "a node" if ask.nodes == 1 else f"each of {ask.nodes:,} nodes"
     if ask.on:
-        where = ask.on if len(members(ask.on)) == ask.nodes == 1 else f"{where} of {ask.on[:80]}"
+        is_one = ask.nodes == 1 and "[" not in ask.on and "," not in ask.on  # it is stored folded
+        where = ask.on if is_one else f"{where} of {ask.on[:80]}"
     return f"{what} on {where}"
 
 
@@ -48,16 +48,10 @@ def waiting_reason(ask: Ask) -> str:
     return "reserved: waits for its start time" if ask.at else f"waits for {needs(ask)}"
 
 
-def allowed_nodes(config: Config, queue: str, ask: Ask) -> frozenset[str] | None:
-    """None: any."""
-    return _in_both(next((each.nodes for each in config.queues if each.name == queue), None), ask.on)
-
-
-@lru_cache(maxsize=4096)
-def _in_both(first: str | None, second: str | None) -> frozenset[str] | None:
-    if first and second:
-        return members(first) & members(second)
-    return members(only) if (only := first or second) else None
+def allowed_nodes(config: Config, queue: str, ask: Ask) -> list[str]:
+    """The node sets, each of which a node must be in."""
+    of_queue = next((each.nodes for each in config.queues if each.name == queue), None)
+    return [nodeset for nodeset in (of_queue, ask.on) if nodeset]
 
 
 def runs_as(hardware: Hardware, uid: int, ask: Ask) -> bool:
@@ -181,9 +175,9 @@ class Admission:
         for node in self._candidates(queue, ask):
             if not why_not(node) and (able := able + 1) == ask.nodes:
                 return
-        allowed = allowed_nodes(self._settings.config, queue, ask)
+        allowed = map(names_in, allowed_nodes(self._settings.config, queue, ask))
         unable: dict[str, list[str]] = {}
-        for name in sorted(self._ledger.nodes if allowed is None else allowed, key=natural_key):
+        for name in sorted(set(self._ledger.nodes).intersection(*allowed), key=natural_key):
             if (known := self._ledger.node(name)) and (why := why_not(known)):
                 unable.setdefault(why, []).append(name)
         causes = [

@@ -1,11 +1,11 @@
 """Finds the nodes that are large enough for a job, in order, without visiting the others."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import and_
 
 from backend.model.jobs import Ask
-from backend.model.nodesets import natural_key
+from backend.model.nodesets import names_in, natural_key
 
 FAN_OUT = 8
 
@@ -39,30 +39,27 @@ class NodeIndex:
 
     def __init__(self, names: Iterable[str], measure: Callable[[str], Size | None]) -> None:
         self._names = sorted(names, key=lambda name: (natural_key(name), name))
-        places = self._places = {name: place for place, name in enumerate(self._names)}
+        self._places = {name: place for place, name in enumerate(self._names)}
         self._measure = measure
         self._widths = [1]  # of a branch, by level
-        while self._widths[-1] < len(places):
+        while self._widths[-1] < len(self._names):
             self._widths.append(self._widths[-1] * FAN_OUT)
         self._known: list[dict[int, list[Size]]] = [{} for _ in self._widths]  # by level and first place
-        self._places_of = lru_cache(maxsize=256)(
-            lambda names: sorted(places[name] for name in names if name in places)
-        )
+        self._bits_of = lru_cache(maxsize=4096)(self._bits)
 
     def touch(self, name: str) -> None:
         if (place := self._places.get(name)) is not None:
             for width, known in zip(self._widths, self._known, strict=True):
                 known.pop(place - place % width, None)
 
-    def find(self, ask: Ask, among: frozenset[str] | None) -> Iterator[str]:
-        """With no `among`, of all nodes."""
+    def find(self, ask: Ask, within: Iterable[str]) -> Iterator[str]:
+        """Of the nodes that are in each of those node sets."""
         wanted = _size_of(ask)
-        allowed = None if among is None else self._places_of(among)
+        allowed = reduce(and_, map(self._bits_of, within), -1)
         branches = [(len(self._widths) - 1, 0)] if self._names else []
         while branches:
             level, first = branches.pop()
-            end = first + self._widths[level]
-            if allowed is not None and bisect_left(allowed, first) == bisect_left(allowed, end):
+            if not allowed >> first & (1 << self._widths[level]) - 1:
                 continue
             if not _any_holds(self._sizes(level, first), wanted):
                 continue
@@ -70,6 +67,10 @@ class NodeIndex:
                 branches += ((level - 1, start) for start in reversed(self._children(level, first)))
             else:
                 yield self._names[first]
+
+    def _bits(self, nodeset: str) -> int:
+        """One for each place, so that remembering users' node sets takes little room."""
+        return sum(1 << self._places[name] for name in names_in(nodeset) if name in self._places)
 
     def _children(self, level: int, first: int) -> range:
         return range(first, min(first + self._widths[level], len(self._names)), self._widths[level - 1])

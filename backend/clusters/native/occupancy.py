@@ -156,13 +156,13 @@ class Occupancy:
     def holdings(self, name: str) -> Collection[Holding]:
         return self._holdings.get(name, {}).values()
 
-    def able_nodes(self, ask: Ask, among: frozenset[str] | None) -> Iterator[str]:
+    def able_nodes(self, ask: Ask, within: Iterable[str]) -> Iterator[str]:
         """In order, those that might hold one share of the ask if they were empty, or have never answered."""
-        return self._by_hardware.find(ask, among)
+        return self._by_hardware.find(ask, within)
 
-    def open_nodes(self, ask: Ask, among: frozenset[str] | None) -> Iterator[str]:
+    def open_nodes(self, ask: Ask, within: Iterable[str]) -> Iterator[str]:
         """In order, those in service and unclaimed that might hold one share of it now."""
-        return self._by_room.find(ask, among)
+        return self._by_room.find(ask, within)
 
     def claim(self, names: Iterable[str]) -> None:
         """Keeps nodes for a waiting job, so that smaller ones cannot starve it."""
