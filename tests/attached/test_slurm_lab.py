@@ -177,6 +177,7 @@ def test_an_array_is_folded_and_actions_count_its_tasks(corral, lab):
     assert "1 task" in corral.cli("kill", f"{array}_500").stdout
     (answer,) = corral.cli("kill", f"{array}_15", f"{array}_[11-20]").stdout.splitlines()
     assert "10 tasks" in answer
+    assert "at most 4,000,001 tasks" in corral.cli("job", f"{array}_[{'0-4000000,' * 999}1]", status=2).stderr
     assert len(lab.run("squeue", "-h", "-r").splitlines()) == 889
     assert "887 tasks" in corral.cli("kill", array).stdout
     assert not lab.run("squeue", "-h")

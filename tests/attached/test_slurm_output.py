@@ -15,6 +15,7 @@ from backend.model.errors import CorralError
 from backend.model.jobs import JobState
 from backend.model.nodes import NodeState
 from backend.model.nodesets import expand, fold
+from backend.model.units import format_cpu_list
 
 JOB = {
     "JobArrayID": "7", "JobID": "7", "State": "RUNNING", "Reason": "None", "Name": "fit", "UserName": "ana",
@@ -206,6 +207,33 @@ def test_ids_that_overlap_hit_each_task_once(asked, hit):
     listed = listing({"JobArrayID": "1_[1-9%2]", "JobID": "1"}, {"JobArrayID": "2_4", "JobID": "2"}, {})
     rows = [row for id in asked.split() for row in ids.parts((each.job for each in listed.values()), id)]
     assert {row.id: row.array_size for row in ids.without_overlaps(rows)} == hit
+
+
+task_spans = st.lists(st.tuples(st.integers(0, 70), st.integers(0, 70), st.integers(1, 9)), min_size=1)
+
+
+@given(task_spans, task_spans)
+def test_two_ids_share_the_tasks_that_both_name(first, second):
+    row, asked = (
+        "9_[" + ",".join("{}-{}:{}".format(*span) for span in each) + "]" for each in (first, second)
+    )
+    named = ({task for a, b, step in each for task in range(a, b + 1, step)} for each in (first, second))
+    if row != asked:
+        common, both = ids.shared(row, asked), set.intersection(*named)
+        assert (common and ids.plain(common)) == (f"9_{task_list(both)}" if both else None)
+
+
+def task_list(tasks):
+    return f"[{format_cpu_list(tasks)}]" if len(tasks) > 1 else min(tasks)
+
+
+def test_an_id_may_name_every_task_that_slurm_allows_but_no_more():
+    ids.must_be_small(every := "9_[0-9999999]")
+    assert ids.shared("9_[5-3999999:2]", every) == "9_[5-3999999:2]"
+    with pytest.raises(CorralError, match="at most 4,000,001 tasks"):
+        ids.must_be_small("9_[0-4000000,0-4000000]")
+    with pytest.raises(CorralError, match="at most 1,048,576 characters"):
+        ids.must_be_small(f"9_[{'1,' * 600_000}1]")
 
 
 @given(st.sets(st.integers(0, 300), min_size=1, max_size=30))

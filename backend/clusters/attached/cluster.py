@@ -112,6 +112,7 @@ class AttachedCluster(Cluster):
 
     async def find_jobs(self, id: str) -> list[Job]:
         id = id.strip()
+        ids.must_be_small(id)
         found = self._known(id)
         if not found and ids.is_id(id) and not self.stale:
             with suppress(CorralError):  # it may have been submitted a moment ago

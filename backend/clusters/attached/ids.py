@@ -1,15 +1,16 @@
 """Job ids: 71, the array task 70_3, the folded tasks 70_[4-900%8], and the heterogeneous part 7+1."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from functools import lru_cache
 
 from msgspec.structs import replace
 
+from backend.model.errors import UsageError
 from backend.model.jobs import Job
-from backend.model.units import format_cpu_list
 
 MAX_TASK = 4_000_001  # Slurm's bound on MaxArraySize
+MAX_LENGTH = 1 << 20
 _SPAN = r"\d{1,7}(?:-\d{1,7}(?::[1-9]\d{0,6})?)?"
 _ID = re.compile(rf"(\d{{1,18}})(?:_(\d{{1,7}})|_\[({_SPAN}(?:,{_SPAN})*)(?:%\d+)?\]|\+\d{{1,4}})?", re.ASCII)
 
@@ -26,16 +27,43 @@ def family(id: str) -> str:
 def _spans(id: str) -> list[range]:
     match = _ID.fullmatch(id)
     spans = re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", (match and (match[2] or match[3])) or "")
-    return [range(int(a), min(int(b or a), MAX_TASK) + 1, int(step or 1)) for a, b, step in spans]
+    return [range(int(a), min(int(b or a) + 1, MAX_TASK), int(step or 1)) for a, b, step in spans]
 
 
 def task_count(id: str) -> int:
     return sum(map(len, _spans(id))) if id.endswith("]") else 1
 
 
+def must_be_small(id: str) -> None:
+    """Any user's id is expanded on the server's loop."""
+    if len(id) > MAX_LENGTH:
+        raise UsageError(f"a job id has at most {MAX_LENGTH:,} characters")
+    if task_count(id) > MAX_TASK:
+        raise UsageError(f"a job id names at most {MAX_TASK:,} tasks")
+
+
 @lru_cache(maxsize=16)
-def tasks_of(id: str) -> frozenset[int]:
-    return frozenset().union(*_spans(id)[:100_000])
+def _tasks_of(id: str) -> int:
+    return _bits(_spans(id))
+
+
+def _bits(spans: list[range]) -> int:
+    """A bit for each task, since a short id can name millions."""
+    if not (spans := list(filter(None, spans))):
+        return 0
+    lowest = min(span.start for span in spans)
+    digits = bytearray(b"0") * (max(span.stop for span in spans) - lowest)
+    for span in spans:
+        digits[span.start - lowest : span.stop - lowest : span.step] = b"1" * len(span)
+    return int(digits[::-1], 2) << lowest
+
+
+def _id_of(number: str, tasks: int) -> str:
+    if tasks.bit_count() == 1:
+        return f"{number}_{tasks.bit_length() - 1}"
+    runs = (run.span() for run in re.finditer("1+", f"{tasks:b}"[::-1]))
+    spans = (f"{first}-{end - 1}" if end > first + 1 else str(first) for first, end in runs)
+    return f"{number}_[{','.join(spans)}]"
 
 
 def shared(row: str, asked: str) -> str | None:
@@ -44,10 +72,10 @@ def shared(row: str, asked: str) -> str | None:
         return row
     if "_" not in row or "_" not in asked or family(row) != family(asked):
         return None
-    common = tasks_of(row) & tasks_of(asked)
+    common = _tasks_of(row) & _tasks_of(asked)
     if not common:
         return None
-    return row if common == tasks_of(row) else of_tasks(family(row), common)
+    return row if common == _tasks_of(row) else _id_of(family(row), common)
 
 
 def parts(rows: Iterable[Job], asked: str) -> list[Job]:
@@ -58,22 +86,22 @@ def parts(rows: Iterable[Job], asked: str) -> list[Job]:
 
 def without_overlaps(rows: Iterable[Job]) -> list[Job]:
     """Each task once: a row keeps those that no larger row has."""
-    named: dict[str, set[int]] = {}
+    named: dict[str, int] = {}
     kept = []
     for row in sorted(rows, key=lambda row: -row.array_size):
-        tasks, earlier = tasks_of(row.id), named.setdefault(family(row.id), set())
-        if earlier.isdisjoint(tasks):
+        tasks, earlier = _tasks_of(row.id), named.get(number := family(row.id), 0)
+        if not tasks & earlier:
             kept.append(row)
-        elif rest := tasks - earlier:
-            kept += parts([row], of_tasks(family(row.id), rest))
-        earlier |= tasks
+        elif rest := tasks & ~earlier:
+            kept += parts([row], _id_of(number, rest))
+        named[number] = earlier | tasks
     return kept
 
 
 def plain(id: str) -> str:
     """Without a throttle or steps, which the commands do not accept."""
-    return of_tasks(family(id), tasks_of(id)) if id.endswith("]") else id
+    return _id_of(family(id), _tasks_of(id)) if id.endswith("]") else id
 
 
-def of_tasks(number: str, tasks: Collection[int]) -> str:
-    return f"{number}_{min(tasks)}" if len(tasks) == 1 else f"{number}_[{format_cpu_list(tasks)}]"
+def of_tasks(number: str, tasks: Iterable[int]) -> str:
+    return _id_of(number, _bits([range(task, task + 1) for task in tasks]))
