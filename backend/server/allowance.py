@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +14,7 @@ MAX_HELD_BYTES = 64 << 20
 LEAST_REQUEST = 64 << 10  # what any request counts for, since its task and its answer take room too
 SHARE = 0.25  # of the server's time
 BURST_SECONDS = 1.0  # of it, which a user who has been quiet gets at once
+STRETCH_SECONDS = 0.01  # for which a long request keeps the loop
 
 _callers: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
 
@@ -31,8 +32,26 @@ async def callers_turn() -> None:
         await asyncio.sleep(wait)
 
 
+async def paced[Item](items: Iterable[Item]) -> AsyncIterator[Item]:
+    """For a loop as long as the caller likes: lets others run, and waits for the caller's turn."""
+    began = time.monotonic()
+    for item in items:
+        if time.monotonic() - began > STRETCH_SECONDS:
+            await asyncio.sleep(0)  # which also counts the stretch
+            await callers_turn()
+            began = time.monotonic()
+        yield item
+
+
+def callers_line() -> AbstractAsyncContextManager[None]:
+    """To hold around a query that may be long, so that others wait behind one of a user's, and not all."""
+    allowance = _callers.get()
+    return allowance.querying if allowance else nullcontext()
+
+
 class Allowance:
     def __init__(self, *, limited: bool) -> None:
+        self.querying = asyncio.Lock()
         self._limited = limited
         self._connections = 0
         self._held = 0

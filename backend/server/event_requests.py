@@ -13,6 +13,7 @@ from backend.model.callers import Caller
 from backend.model.errors import UsageError
 from backend.model.events import Event
 from backend.model.rules import EVENT_TYPES
+from backend.server.allowance import callers_line
 from backend.server.routes import Call, Routes
 from backend.store import records
 from backend.store.change import Change
@@ -36,7 +37,7 @@ class _Query:
         return on_a_wanted_node and self._job_key in (None, event.job_key)
 
     async def read(self, after: int, before: int, limit: int, *, newest: bool = False) -> list[Event]:
-        async with self._database.connection() as connection:
+        async with callers_line(), self._database.connection() as connection:
             return await records.read_events(
                 connection,
                 job_key=self._job_key,

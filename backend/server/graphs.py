@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from backend.agent.samples import METRICS
 from backend.api.history import Graphs, Line, Metric, ShowGraphs, Unit
 from backend.config.history import History
+from backend.server.allowance import callers_line
 from backend.server.sample_messages import Minute
 from backend.server.sample_source import Source
 from backend.server.series import CHANNELS, GAP, LIVE_SECONDS, Series, gaps, lay, shown, total
@@ -87,7 +88,7 @@ class Graph:
         # Asked first: a minute that is reported meanwhile is then found in the database.
         recent = await self._recent(nodes) if end > time.time() - 120 else {}
         await self._source.settled()
-        async with self._database.connection() as conn:
+        async with callers_line(), self._database.connection() as conn:
             reader = HistoryReader(conn, self._source.key)
             whole = lines == [TOTAL] and self._source.on_every_node
             for metric in self._request.metrics:

@@ -9,6 +9,7 @@ from backend.model.callers import Caller
 from backend.model.errors import CorralError, UsageError
 from backend.model.jobs import ENDED, ON_NODES, QUEUED, STARTED, Job, JobState
 from backend.model.units import MAX_DURATION
+from backend.server.allowance import paced
 from backend.server.routes import Call, Routes
 from backend.server.rows import Rows
 from backend.store.ledger import Ledger, no_such_job
@@ -106,7 +107,7 @@ class JobRequests:
                 raise CorralError(
                     f"no unfinished job{'' if caller.admin else ' of yours'} matches that filter"
                 )
-        for id in dict.fromkeys(request.ids):
+        async for id in paced(dict.fromkeys(request.ids)):
             try:
                 for job in await cluster.find_jobs(id):
                     if not cluster.may_see(caller, job):

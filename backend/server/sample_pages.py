@@ -10,6 +10,7 @@ from operator import attrgetter
 from backend.agent.samples import METRICS
 from backend.api.history import Sample
 from backend.config.history import History
+from backend.server.allowance import callers_line
 from backend.server.sample_source import Source
 from backend.server.series import CPU, GAP, MEM, Series, lay, shown
 from backend.store.database import Database
@@ -69,7 +70,7 @@ class SamplePages:
         ]
 
     async def _minutes(self, start: int, end: int, recent: list[Sample]) -> Iterator[Sample]:
-        async with self._database.connection() as conn:
+        async with callers_line(), self._database.connection() as conn:
             reader = HistoryReader(conn, self._source.key)
             rows = await reader.means(self._nodes, start, end)
             named: dict[tuple[int, str], dict[str, tuple[float, float]]] = defaultdict(dict)
@@ -81,7 +82,7 @@ class SamplePages:
 
     async def _finest(self, start: int, end: int, since: int) -> Iterator[Sample]:
         origin = min(end, max(start, self._config.seconds_kept_from(time.time())))
-        async with self._database.connection() as conn:
+        async with callers_line(), self._database.connection() as conn:
             reader = HistoryReader(conn, self._source.key)
             rows = await reader.means(self._nodes, start, end, METRICS[:2])
             seconds = await self._source.seconds(reader, self._nodes, origin, end)

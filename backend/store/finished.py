@@ -5,6 +5,7 @@ SQL only narrows the search: it never drops a job that matches, and the caller t
 
 import re
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from msgspec import json
@@ -41,8 +42,9 @@ _read_job = json.Decoder(Job).decode
 
 
 class Search:
-    def __init__(self, database: Database, terms: Filter) -> None:
-        self._database = database
+    def __init__(self, database: Database, terms: Filter, line: AbstractAsyncContextManager[None]) -> None:
+        """`line` is held during each step."""
+        self._database, self._line = database, line
         self._values: list[Any] = []
         conditions = [self._condition(term) for term in terms]
         self._hopeless = "false" in conditions
@@ -70,7 +72,7 @@ class Search:
     async def _read(self, source: str) -> list[Job]:
         if self._hopeless:
             return []
-        async with self._database.searches, self._database.connection() as conn:
+        async with self._line, self._database.searches, self._database.connection() as conn:
             # Never prepared: the best plan depends on how common the values are.
             found = await conn.execute(f"SELECT record::text FROM {source}", self._values, prepare=False)
             return [_read_job(record) for (record,) in await found.fetchall()]

@@ -7,6 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import psycopg
 import pytest
 from msgspec import to_builtins
 
@@ -176,6 +177,38 @@ def test_a_users_costly_requests_wait_while_others_are_served(site, installed):
             admin.call(ShowStatus())
         hog.kill()
         assert len(hog.stdout.readlines()) < 50
+
+
+MANY_QUERIES = """
+import json, sys
+from backend.api.wire import connect, frame
+from backend.config.home import Home
+
+link = connect(Home.own())
+asks = [json.loads(sys.argv[1])] * 40 + [{"op": "ShowStatus"}]
+link.sendall(b"".join(frame(id=n, request=ask) for n, ask in enumerate(asks, 1)))
+for line in link.makefile():
+    print(line, end="", flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ask", "table"), [({"op": "ListEvents"}, "events"), ({"op": "ListJobs", "finished": True}, "jobs")]
+)
+def test_a_users_slow_queries_hold_one_connection_to_the_database(installed, dsn, ask, table):
+    waiting = f"""SELECT count(*) FROM pg_locks
+        WHERE relation = '{table}'::regclass AND mode = 'AccessShareLock' AND NOT granted"""
+    program = [installed.with_name("python"), "-c", MANY_QUERIES]
+    with Corral(f"[database]\ndsn = {dsn!r}\n", program=[installed]) as site:
+        site.up().cli("wait", site.run("--", "true"))
+        with psycopg.connect(dsn) as obstacle:
+            obstacle.execute(f"LOCK TABLE {table}")
+            with site.popen(json.dumps(ask), program=program, user=BEN) as user:
+                assert json.loads(user.stdout.readline())["id"] == 41
+                wait_until(lambda: obstacle.execute(waiting).fetchone() != (0,))
+                site.cli("jobs")
+                assert obstacle.execute(waiting).fetchone() == (1,)
+                user.kill()
 
 
 def test_only_admins_submit_to_a_full_cluster(installed):

@@ -24,6 +24,7 @@ from backend.model.callers import Caller
 from backend.model.errors import CorralError
 from backend.model.filters import Overlaps, asks_for_finished, must_be_exact
 from backend.model.jobs import ON_NODES, QUEUED, Job, Task
+from backend.server.allowance import callers_line
 from backend.server.routes import Call, Routes
 from backend.server.rows import Rows
 from backend.server.telemetry import Telemetry
@@ -92,7 +93,7 @@ class JobViews:
         sent = 0
         if request.finished or asks_for_finished(terms):
             listed = set(map(_key, unfinished))
-            search = Search(self._ledger.database, terms)
+            search = Search(self._ledger.database, terms, callers_line())
             async for page in search.pages(self._ledger.last_job, newest_first=False):
                 if jobs := [job for job in select(page) if job.key not in listed]:
                     older = bisect_right(unfinished, jobs[-1].key, key=_key)

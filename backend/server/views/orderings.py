@@ -5,7 +5,7 @@ import pwd
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import compress, count
@@ -184,7 +184,8 @@ class Orderings:
 
     async def _search(self, kept: _Kept, spec: Spec, select: Callable[[list[Job]], list[Job]]) -> None:
         """Newest first, showing what it finds as it goes, until the window is full."""
-        search, ordering = Search(self._ledger.database, spec.terms), kept.ordering
+        # In no caller's line, since others share it. Each user's watches are limited instead.
+        search, ordering = Search(self._ledger.database, spec.terms, nullcontext()), kept.ordering
         ordering.finished_cut = True
         found: set[int] = set()
 
