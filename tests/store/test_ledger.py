@@ -1,15 +1,18 @@
 import asyncio
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import psycopg
 import pytest
 
+from backend.config import schema
+from backend.config.home import Home
 from backend.model.errors import CorralError
 from backend.model.jobs import Job, JobState, Launch, Share
 from backend.model.nodes import Node
 from backend.store import records
-from backend.store.database import DatabaseAway
+from backend.store.database import Database, DatabaseAway
 from backend.store.ledger import Ledger
+from backend.store.migrate import migrations
 from tests.support.ledgers import running_ledger
 from tests.support.waiting import eventually
 
@@ -64,6 +67,23 @@ async def test_nul_in_a_message_does_not_stop_the_record(database):
         await ledger.commit(lambda change: add_job(change, "a\0b"))
     async with running_ledger(database) as ledger:
         assert ledger.jobs[1].name == "a\ufffdb"
+
+
+async def test_a_record_of_the_fourth_schema_is_kept_and_takes_the_id_of_a_scattered_array(dsn, tmp_path):
+    id = f"7_[{','.join(map(str, range(0, 50_000, 2)))}]"
+    database = await Database.open(schema.Database(dsn=dsn), Home(tmp_path))
+    try:
+        with patch("backend.store.migrate.migrations", return_value=dict(list(migrations().items())[:4])):
+            async with running_ledger(database) as ledger:
+                old = await ledger.commit(lambda change: change.move_job(add_job(change), JobState.ERROR, ""))
+                with pytest.raises(CorralError, match="index row"):
+                    await ledger.commit(lambda change: change.put_job(add_job(change), id=id))
+        async with running_ledger(database) as ledger:
+            array = await ledger.commit(lambda change: change.put_job(old, key=change.new_job_key(), id=id))
+        async with running_ledger(database) as ledger:
+            assert [await ledger.find_job(job.id) for job in (old, array)] == [old, array]
+    finally:
+        await database.close()
 
 
 async def test_a_second_server_is_refused(database):
