@@ -9,6 +9,7 @@ from console.cli.terminal import BOLD, colour_of, columns, paint
 
 GAP = "  "
 BATCH_ROWS = 20_000
+ID_WIDTH = 24  # an array's id may list thousands of tasks
 
 
 def cells_of(text: str) -> int:
@@ -28,7 +29,10 @@ def cut(text: str, width: int) -> str:
 
 
 class Column:
-    """To fit a terminal, columns are cut to `least` cells, then `spare` ones go, then the cuts go deeper."""
+    """To fit a terminal, columns are cut to `least` cells, then `spare` ones go, then the cuts go deeper.
+
+    A cell wider than `most` does not widen the other rows: it is cut in a terminal, and sticks out elsewhere.
+    """
 
     def __init__(
         self,
@@ -37,13 +41,15 @@ class Column:
         *,
         right: bool = False,
         least: int | None = None,
+        most: int = sys.maxsize,
         spare: bool = False,
         coloured: bool = False,
     ) -> None:
         everything = "".join(cells)
         self.cells = [title, *(cells if everything.isprintable() else map(printable, cells))]
         self.narrow = everything.isascii() and everything.isprintable()
-        self.width = max(map(len if self.narrow else cells_of, self.cells))
+        self._longest = max(map(len if self.narrow else cells_of, self.cells))
+        self.width = min(most, self._longest)
         self.right = right
         self.least = self.width if least is None else min(self.width, max(least, len(title)))
         self.may_be_cut = least is not None
@@ -51,9 +57,9 @@ class Column:
         self.coloured = coloured
 
     def shrink_to(self, width: int) -> None:
-        if width < self.width:
+        if width < self._longest:
             self.cells = [cut(cell, width) for cell in self.cells]
-            self.width = width
+        self.width = width
 
     def padded(self, last: bool) -> list[str]:
         pad, width = str.rjust if self.right else str.ljust, self.width

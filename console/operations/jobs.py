@@ -29,9 +29,8 @@ REMOTE_ENVIRONMENT = [b"PATH=/usr/local/bin:/usr/bin:/bin"]
 def job_target(job: JobRow) -> Target:
     tasks = f", {count_of(job.array_size, 'task')}" * (job.array_size > 1)
     where = f", on {words.node_set(job.nodes)}" * bool(job.nodes)
-    return Target(
-        job.id, f"{job.id}  {job.name[:60]}  ({job.user}{tasks}{where})", job.array_size, job.state in ENDED
-    )
+    label = f"{job.id[:60]}  {job.name[:60]}  ({job.user}{tasks}{where})"
+    return Target(job.id, label, job.array_size, job.state in ENDED)
 
 
 def _yes(values: Values, label: str) -> bool:

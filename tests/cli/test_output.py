@@ -39,6 +39,16 @@ def test_a_table_fits_the_terminal_and_keeps_its_ids(texts, room):
     assert [row.split()[0] for row in rows] == ids
 
 
+def test_a_long_id_widens_no_other_row_and_is_whole_in_a_pipe():
+    long = f"7_[{'1,' * 9999}1]"
+
+    def lines(room):
+        return render([Column("ID", [long, "8"], right=True, most=9), Column("N", ["a", "b"])], room)[1:]
+
+    assert lines(room=None) == [f"{long}  a", "        8  b"]
+    assert lines(room=80) == ["7_[1,1,1…  a", "        8  b"]
+
+
 def test_a_long_list_is_printed_in_batches_under_one_header(capsys):
     batches = list(gathered([str(row)] * 1000 for row in range(45, 0, -1)))
     assert show_pages([Column("A", batch), Column("B", batch)] for batch in batches) == 45_000

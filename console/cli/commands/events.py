@@ -8,7 +8,7 @@ from console import words
 from console.cli.asking import call, stream
 from console.cli.command import FOLLOW, JSON, Argument, Options, command, flag
 from console.cli.machine import show_json, show_json_line, show_json_pages
-from console.cli.table import Column, show_pages
+from console.cli.table import ID_WIDTH, Column, show_pages
 from console.cli.terminal import note, say
 from console.cli.values import count
 
@@ -44,7 +44,7 @@ def _table(page: list[Event]) -> list[Column]:
     return [
         Column("TIME", [when(event.time) for event in page]),
         Column("TYPE", [event.type for event in page]),
-        Column("JOB", [event.job or words.UNKNOWN for event in page], right=True),
+        Column("JOB", [event.job or words.UNKNOWN for event in page], right=True, most=ID_WIDTH),
         Column("NODES", [words.node_set(event.nodes) for event in page]),
         Column("ACTOR", [event.actor for event in page]),
         Column("MESSAGE", [event.message for event in page]),

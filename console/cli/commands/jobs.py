@@ -9,7 +9,7 @@ from backend.model.units import count_of
 from console import words
 from console.cli.asking import filter_text, stream
 from console.cli.command import JSON, Argument, Options, command, flag
-from console.cli.table import Column, gathered, show_pages
+from console.cli.table import ID_WIDTH, Column, gathered, show_pages
 from console.cli.terminal import note
 lazy from console.cli.machine import show_json_pages
 
@@ -30,7 +30,7 @@ def _remark(job: JobRow) -> str:
 
 def _table(jobs: list[JobRow], finished: bool) -> list[Column]:
     table = [
-        Column("ID", [job.id for job in jobs], right=True),
+        Column("ID", [job.id for job in jobs], right=True, most=ID_WIDTH),
         Column("NAME", [job.name for job in jobs], least=12),
         Column("USER", [job.user for job in jobs], least=8),
         Column("QUEUE", [job.queue for job in jobs], spare=True),
