@@ -146,6 +146,8 @@ def parse(text: str, is_user: Callable[[str], bool] = lambda name: False) -> Fil
             raise UsageError(f"a filter has at most {MAX_TERMS} terms")
         terms.append(_keyed(found, is_user) if found["key"] else _bare(found["word"], bool(found["no"])))
         must_be_few(term.values for term in terms if isinstance(term, OneOf | Overlaps))
+        if sum(len(term.patterns) for term in terms if isinstance(term, Like)) > MAX_PATTERNS:
+            raise UsageError(f"a filter has at most {MAX_PATTERNS} names and patterns in all")
         at = found.end()
     return tuple(terms)
 
@@ -247,8 +249,6 @@ def _listed(
 ) -> OneOf | Overlaps | Like:
     plain = [item[1:-1] if item[0] in "\"'" else item for item in items]
     if key in ("name", "queue", "reason") or (key == "id" and any("*" in item for item in items)):
-        if len(items) > MAX_PATTERNS:
-            raise UsageError(f"{key}: takes at most {MAX_PATTERNS} values")
         pieces = (
             [text] if text != item else text.split("*") for item, text in zip(items, plain, strict=True)
         )

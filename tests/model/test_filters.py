@@ -130,6 +130,7 @@ def test_users_who_differ_only_in_case_stay_apart():
         ("id:20-10", "id:12"),
         ("id:10-", "id:12"),
         ("id:1-999999999", "at most"),
+        ("-name:*a*,*b*,*c* " * 11, "at most 32 names and patterns in all"),
         ('name:"my job', "quote"),
         ("-", "not finished"),
         (">4G", "not finished"),
