@@ -11,6 +11,8 @@ from backend.model.errors import CorralError
 
 log = logging.getLogger(__name__)
 
+_STARTS_A_TURN = 500  # of the loop, which 200,000 first steps would hold for seconds
+
 
 class Background:
     """Keeps tasks alive, and logs the failures that nobody expected."""
@@ -42,10 +44,16 @@ _unattended = Background()
 async def as_finished[Result](works: Iterable[Coroutine[Any, Any, Result]]) -> AsyncIterator[Result]:
     """Runs them all at once and yields each result as it comes. They go on if the reader leaves."""
     finished: asyncio.Queue[asyncio.Task[Result]] = asyncio.Queue()
-    tasks = [_unattended.spawn(work) for work in works]
-    for task in tasks:
-        task.add_done_callback(finished.put_nowait)
-    for _ in tasks:
+    waiting = list(works)
+
+    def start(first: int) -> None:
+        for work in waiting[first : first + _STARTS_A_TURN]:
+            _unattended.spawn(work).add_done_callback(finished.put_nowait)
+        if first + _STARTS_A_TURN < len(waiting):
+            asyncio.get_running_loop().call_soon(start, first + _STARTS_A_TURN)
+
+    start(0)
+    for _ in waiting:
         yield (await finished.get()).result()
 
 
