@@ -21,8 +21,10 @@ def named_nodes(ledger: Ledger, nodeset: str) -> list[str]:
 
 
 def known_nodes(ledger: Ledger, nodeset: str) -> list[str]:
-    """As `named_nodes`, all of which must exist."""
+    """As `named_nodes`: at least one, and all must exist."""
     names = named_nodes(ledger, nodeset)
+    if not names:
+        raise CorralError(f"{nodeset[:60]!r} leaves no node")
     if unknown := [name for name in names if name not in ledger.nodes]:
         shown = fold(unknown[:_SHOWN])[:100] + ("..." if len(unknown) > _SHOWN else "")
         raise CorralError(

@@ -218,10 +218,16 @@ def test_only_admins_submit_to_a_full_cluster(installed):
         site.popen("serve", program=[installed.with_name("python"), "-c", small]),
     ):
         wait_until(lambda: status_of(site.home))
+        site.cli("wait", ended := site.run("--", "true", user=BEN))
         site.run("--hold", "--", "true", user=ANA)
         assert "1 unfinished job" in refused(site, BEN, "run", "--", "true")
+        assert "1 unfinished job" in refused(site, BEN, "requeue", ended)
         site.run("--hold", "--", "true")
         site.down("--all")
+
+
+def test_a_node_set_that_leaves_no_node_does_not_mean_any(site):
+    assert "leaves no node" in refused(site, ANA, "run", "--on", "local!local", "--", "true")
 
 
 def test_a_filter_reaches_only_ones_own_jobs(site, anas):

@@ -27,7 +27,7 @@ from backend.store.ledger import Ledger
 MAX_NAME = 256
 MAX_PATH = 4095
 MAX_DEVICES = 256
-MAX_UNFINISHED = 200_000  # of one ordinary user
+MAX_UNFINISHED = 200_000  # past which only admins may add one
 MIN_MEMORY = 1 << 20
 SHOWN_COMMAND = 2000
 USERS_RESERVE_AHEAD = 7 * 86400
@@ -69,6 +69,11 @@ def obstacle(hardware: Hardware, uid: int, ask: Ask) -> str | None:
     if not runs_as(hardware, uid, ask):
         return f"an agent that is not root, and so runs jobs only as uid {hardware.agent_uid}"
     return None
+
+
+def must_have_room(ledger: Ledger, caller: Caller) -> None:
+    if not caller.admin and len(ledger.jobs) >= MAX_UNFINISHED:
+        raise CorralError(f"the cluster already has {MAX_UNFINISHED:,} unfinished jobs: try again later")
 
 
 def check_limits(mem: int | None, vmem: int | None, time: float | None) -> None:
@@ -149,8 +154,7 @@ class Admission:
             raise CorralError(
                 "--temp-user needs a range of uids: set temp_uids under [jobs] in the configuration"
             )
-        if not caller.admin and len(self._ledger.jobs) >= MAX_UNFINISHED:
-            raise CorralError(f"the cluster already has {MAX_UNFINISHED:,} unfinished jobs: try again later")
+        must_have_room(self._ledger, caller)
         longest = next(each.max_time for each in config.queues if each.name == queue)
         if longest and ask.time and ask.time > longest:
             raise CorralError(f"queue {queue} allows at most --time {format_duration(longest)}")

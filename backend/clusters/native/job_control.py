@@ -4,6 +4,7 @@ import signal
 
 from backend.api.jobs import JobAction
 from backend.api.request import Outcome
+from backend.clusters.native.admission import must_have_room
 from backend.clusters.native.consequences import kill, raise_event, resubmit
 from backend.clusters.native.context import Context, places_of, wrong_state
 from backend.clusters.native.links import describe, on_each
@@ -125,6 +126,7 @@ class JobControl:
             latest = change.job(job.key) or job
             if latest.resubmitted_as:
                 raise CorralError(f"was already resubmitted as job {latest.resubmitted_as}")
+            must_have_room(context.ledger, caller)
             change.event("JOB_REQUEUED", f"requeued by {caller.name}", job=latest, actor=caller.name)
             return resubmit(change, latest)
 
