@@ -1,7 +1,7 @@
 """Finds the nodes that are large enough for a job, in order, without visiting the others."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache, reduce
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import reduce
 from operator import and_
 
 from backend.model.jobs import Ask
@@ -30,6 +30,25 @@ def _largest(sizes: set[Size]) -> list[Size]:
     return kept
 
 
+class Places:
+    """The nodes in order, and node sets as a bit for each place, which takes little room to remember."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = sorted(names, key=lambda name: (natural_key(name), name))
+        self.of = {name: place for place, name in enumerate(self.names)}
+        self.remembered: dict[str, int] = {}
+
+    def bits(self, nodeset: str) -> int:
+        if nodeset not in self.remembered:
+            self.remembered[nodeset] = sum(
+                1 << self.of[name] for name in names_in(nodeset) if name in self.of
+            )
+        return self.remembered[nodeset]
+
+    def forget_all_but(self, nodesets: Container[str | None]) -> None:
+        self.remembered = {text: bits for text, bits in self.remembered.items() if text in nodesets}
+
+
 class NodeIndex:
     """A tree over the nodes. A branch is a range of them, and remembers the largest sizes in it.
 
@@ -37,25 +56,23 @@ class NodeIndex:
     Devices are only counted, so the caller checks their kinds.
     """
 
-    def __init__(self, names: Iterable[str], measure: Callable[[str], Size | None]) -> None:
-        self._names = sorted(names, key=lambda name: (natural_key(name), name))
-        self._places = {name: place for place, name in enumerate(self._names)}
+    def __init__(self, places: Places, measure: Callable[[str], Size | None]) -> None:
+        self._places, self._names = places, places.names
         self._measure = measure
         self._widths = [1]  # of a branch, by level
         while self._widths[-1] < len(self._names):
             self._widths.append(self._widths[-1] * FAN_OUT)
         self._known: list[dict[int, list[Size]]] = [{} for _ in self._widths]  # by level and first place
-        self._bits_of = lru_cache(maxsize=4096)(self._bits)
 
     def touch(self, name: str) -> None:
-        if (place := self._places.get(name)) is not None:
+        if (place := self._places.of.get(name)) is not None:
             for width, known in zip(self._widths, self._known, strict=True):
                 known.pop(place - place % width, None)
 
     def find(self, ask: Ask, within: Iterable[str]) -> Iterator[str]:
         """Of the nodes that are in each of those node sets."""
         wanted = _size_of(ask)
-        allowed = reduce(and_, map(self._bits_of, within), -1)
+        allowed = reduce(and_, map(self._places.bits, within), -1)
         branches = [(len(self._widths) - 1, 0)] if self._names else []
         while branches:
             level, first = branches.pop()
@@ -67,10 +84,6 @@ class NodeIndex:
                 branches += ((level - 1, start) for start in reversed(self._children(level, first)))
             else:
                 yield self._names[first]
-
-    def _bits(self, nodeset: str) -> int:
-        """One for each place, so that remembering users' node sets takes little room."""
-        return sum(1 << self._places[name] for name in names_in(nodeset) if name in self._places)
 
     def _children(self, level: int, first: int) -> range:
         return range(first, min(first + self._widths[level], len(self._names)), self._widths[level - 1])

@@ -5,13 +5,15 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
-from backend.clusters.native.node_index import NodeIndex, Size
+from backend.clusters.native.node_index import NodeIndex, Places, Size
 from backend.config.schema import Settings
 from backend.model.jobs import ON_NODES, Ask, Job, JobState, Share
 from backend.model.nodes import Hardware, Node
 from backend.model.placement import pick_cpus, pick_devices, pick_mems
 from backend.store.change import Change
 from backend.store.ledger import Ledger
+
+SPARE_NODE_SETS = 256
 
 Holding = tuple[Job, Share]
 
@@ -102,8 +104,9 @@ class Occupancy:
             self.add(job)
 
     def _index_nodes(self) -> None:
-        self._by_room = NodeIndex(self._ledger.nodes, self._open_size)
-        self._by_hardware = NodeIndex(self._ledger.nodes, self._whole_size)
+        self._places = Places(self._ledger.nodes)
+        self._by_room = NodeIndex(self._places, self._open_size)
+        self._by_hardware = NodeIndex(self._places, self._whole_size)
 
     def _open_size(self, name: str) -> Size | None:
         node = None if name in self._claims else self._ledger.node(name)
@@ -158,6 +161,9 @@ class Occupancy:
 
     def able_nodes(self, ask: Ask, within: Iterable[str]) -> Iterator[str]:
         """In order, those that might hold one share of the ask if they were empty, or have never answered."""
+        jobs = self._ledger.jobs
+        if len(self._places.remembered) > SPARE_NODE_SETS + 2 * len(jobs):
+            self._places.forget_all_but({job.ask.on for job in jobs.values()})  # each round needs those
         return self._by_hardware.find(ask, within)
 
     def open_nodes(self, ask: Ask, within: Iterable[str]) -> Iterator[str]:
