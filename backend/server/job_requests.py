@@ -15,6 +15,7 @@ from backend.server.rows import Rows
 from backend.store.ledger import Ledger, no_such_job
 
 MAX_IDS = 200_000
+MAX_IDS_LENGTH = 4 << 20
 
 
 def _names_of(action: JobAction) -> list[str]:
@@ -107,13 +108,19 @@ class JobRequests:
                 raise CorralError(
                     f"no unfinished job{'' if caller.admin else ' of yours'} matches that filter"
                 )
+        length = 0
         async for id in paced(dict.fromkeys(request.ids)):
+            if length > MAX_IDS_LENGTH:
+                raise UsageError(
+                    f"with their tasks written out, the ids have at most {MAX_IDS_LENGTH:,} characters"
+                )
             try:
                 for job in await cluster.find_jobs(id):
                     if not cluster.may_see(caller, job):
                         raise no_such_job(id)
                     _must_own(caller, job)
                     jobs[job.id] = job
+                    length += len(job.id)
             except CorralError as error:
                 yield Outcome(id[:40], False, str(error).removeprefix(f"job {id} "))
         if jobs:

@@ -7,12 +7,15 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from backend.api.jobs import JobAction
+from backend.clusters.attached.job_actions import USERS_AT_ONCE, JobActions, Order
 from backend.clusters.attached.job_mirror import JobMirror
 from backend.clusters.attached.node_actions import NodeActions
 from backend.clusters.attached.node_mirror import NodeMirror
 from backend.clusters.attached.poller import Poller
 from backend.clusters.oar import rows
 from backend.clusters.slurm.scheduler import Slurm
+from backend.model.callers import Caller
 from backend.model.errors import CorralError
 from backend.model.jobs import JobState
 from backend.model.nodes import NodeState
@@ -80,6 +83,45 @@ async def test_each_run_of_a_requeued_job_is_its_own_record(site):
     runs = [await site.ledger.find_job(id) for id in ("7~1", "7~2", "7")]
     assert [(run.started, run.state) for run in runs] == [(110, "Error"), (140, "Error"), (160, "Running")]
     assert site.jobs.labelled("7").key == runs[2].key
+
+
+async def test_an_id_is_looked_for_only_in_the_rows_that_may_hold_it(site):
+    running = [{"JobArrayID": f"7_{task}", "JobID": str(100 + task)} for task in range(50)]
+    await site.see(*running, PENDING | {"JobArrayID": "7_[50-99]"})
+
+    def rows(id):
+        return {row.id for row in site.jobs.rows_of(id)}
+
+    assert rows("7_3") == {"7_3", "7_[50-99]"}
+    assert rows("7_[48-51]") == {"7_48", "7_49", "7_[50-99]"}
+    assert len(rows("7")) == len(rows("7_[0-4000000]")) == 51
+
+
+async def test_a_user_who_asks_and_leaves_has_only_so_many_actions_under_way(site):
+    await site.see({})
+    reads, gate = [], asyncio.Event()
+
+    async def read_jobs(numbers):
+        reads.append(numbers)
+        await gate.wait()
+        raise CorralError("squeue failed")
+
+    actions = JobActions(site.ledger, site.slurm, None, SimpleNamespace(read_jobs=read_jobs))
+
+    async def ask(rights):
+        order = Order("someone", rights, JobAction(verb="kill"))
+        return [outcome async for outcome in actions.act(order, [site.jobs.labelled("7")])]
+
+    ana = Caller(1000, 1000, "ana", admin=False)
+    for rights in [ana] * 100 + [None]:
+        asking = asyncio.create_task(ask(rights))
+        await asyncio.sleep(0)
+        asking.cancel()
+    await asyncio.sleep(0)
+    assert len(reads) == USERS_AT_ONCE + 1
+    gate.set()
+    with pytest.raises(CorralError, match="squeue failed"):
+        await ask(ana)
 
 
 async def test_an_id_used_again_is_another_job(site):

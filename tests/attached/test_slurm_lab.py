@@ -376,6 +376,17 @@ def test_thousands_of_jobs_are_killed_at_once():
         assert not corral.lab.run("squeue", "-h") and not corral.json("jobs")
 
 
+def test_large_arrays_are_acted_on_task_by_task_and_whole():
+    with attached(SlurmLab("MaxArraySize=60000\nMaxJobCount=100000")) as corral:
+        lab = corral.lab
+        array = lab.submit("true", "--array=0-49999:2", "--begin=now+1hour")
+        answers = corral.cli("hold", *(f"{array}_{task}" for task in range(0, 4000, 4))).stdout
+        assert answers.count("held (1 task)") == 1000
+        assert lab.run("squeue", "-hr", "-o", "%r").count("JobHeld") == 1000
+        corral.cli("kill", array)  # written out, its tasks are more than one argument can hold
+        assert not lab.run("squeue", "-h")
+
+
 def test_a_node_without_ssh_shows_the_schedulers_data():
     with SlurmLab() as lab, Attached(lab) as corral:
         lab.shell("kill $(cat /run/sshd-n2.pid)")

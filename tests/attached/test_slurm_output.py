@@ -16,6 +16,7 @@ from backend.model.jobs import JobState
 from backend.model.nodes import NodeState
 from backend.model.nodesets import expand, fold
 from backend.model.units import format_cpu_list
+from tests.support.stage import make_job
 
 JOB = {
     "JobArrayID": "7", "JobID": "7", "State": "RUNNING", "Reason": "None", "Name": "fit", "UserName": "ana",
@@ -177,6 +178,10 @@ def test_host_lists_keep_every_name():
     assert hosts("n[08-10],r[1-2]c[9-10]") == ("n08", "n09", "n10", "r1c9", "r1c10", "r2c9", "r2c10")
 
 
+def shared(row, asked):
+    return next((part.id for part in ids.parts([make_job(1, id=row)], asked)), None)
+
+
 @pytest.mark.parametrize(
     ("row", "asked", "common"),
     [
@@ -191,7 +196,7 @@ def test_host_lists_keep_every_name():
     ],
 )
 def test_what_an_id_hits(row, asked, common):
-    assert ids.shared(row, asked) == common
+    assert shared(row, asked) == common
 
 
 @pytest.mark.parametrize(
@@ -209,7 +214,7 @@ def test_ids_that_overlap_hit_each_task_once(asked, hit):
     assert {row.id: row.array_size for row in ids.without_overlaps(rows)} == hit
 
 
-task_spans = st.lists(st.tuples(st.integers(0, 70), st.integers(0, 70), st.integers(1, 9)), min_size=1)
+task_spans = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 60), st.integers(1, 9)), min_size=1)
 
 
 @given(task_spans, task_spans)
@@ -219,8 +224,8 @@ def test_two_ids_share_the_tasks_that_both_name(first, second):
     )
     named = ({task for a, b, step in each for task in range(a, b + 1, step)} for each in (first, second))
     if row != asked:
-        common, both = ids.shared(row, asked), set.intersection(*named)
-        assert (common and ids.plain(common)) == (f"9_{task_list(both)}" if both else None)
+        common, both = shared(row, asked), set.intersection(*named)
+        assert (common and ids.plain(common)) == ([f"9_{task_list(both)}"] if both else None)
 
 
 def task_list(tasks):
@@ -229,18 +234,18 @@ def task_list(tasks):
 
 def test_an_id_may_name_every_task_that_slurm_allows_but_no_more():
     ids.must_be_small(every := "9_[0-9999999]")
-    assert ids.shared("9_[5-3999999:2]", every) == "9_[5-3999999:2]"
+    assert shared("9_[5-3999999:2]", every) == "9_[5-3999999:2]"
     with pytest.raises(CorralError, match="at most 4,000,001 tasks"):
         ids.must_be_small("9_[0-4000000,0-4000000]")
-    with pytest.raises(CorralError, match="at most 1,048,576 characters"):
-        ids.must_be_small(f"9_[{'1,' * 600_000}1]")
+    with pytest.raises(CorralError, match="at most 65,536 characters"):
+        ids.must_be_small(f"9_[{'1,' * 40_000}1]")
 
 
-@given(st.sets(st.integers(0, 300), min_size=1, max_size=30))
+@given(st.sets(st.integers(0, 300), min_size=1, max_size=150))
 def test_a_folded_id_keeps_its_tasks(tasks):
     plain = ids.plain(f"9_[{','.join(map(str, sorted(tasks)))}%4]")
-    assert ids.task_count(plain) == len(tasks)
-    assert {task for task in range(301) if ids.shared(plain, f"9_{task}")} == tasks
+    assert [task for id in plain for task in ids.single_tasks(id)] == [f"9_{task}" for task in sorted(tasks)]
+    assert all(id.count(",") < ids.SPANS_AN_ID for id in plain)
 
 
 def test_a_complaint_goes_to_the_job_that_it_names():

@@ -112,7 +112,6 @@ class AttachedCluster(Cluster):
 
     async def find_jobs(self, id: str) -> list[Job]:
         id = id.strip()
-        ids.must_be_small(id)
         found = self._known(id)
         if not found and ids.is_id(id) and not self.stale:
             with suppress(CorralError):  # it may have been submitted a moment ago
@@ -124,9 +123,10 @@ class AttachedCluster(Cluster):
         exact = self.ledger.job_with_id(id)
         if exact and not exact.ended:
             return [exact]
+        ids.must_be_small(id)
         if not ids.is_id(id):
             return [exact] if exact else []
-        rows = ids.parts(self._jobs.relatives(id), id)
+        rows = ids.parts(self._jobs.rows_of(id), id)
         return rows or list(filter(None, [exact or self._jobs.labelled(id)]))
 
     def act_on_jobs(self, caller: Caller, jobs: list[Job], action: JobAction) -> AsyncIterator[Outcome]:

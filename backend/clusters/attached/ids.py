@@ -1,8 +1,9 @@
 """Job ids: 71, the array task 70_3, the folded tasks 70_[4-900%8], and the heterogeneous part 7+1."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import batched, chain
 
 from msgspec.structs import replace
 
@@ -10,7 +11,8 @@ from backend.model.errors import UsageError
 from backend.model.jobs import Job
 
 MAX_TASK = 4_000_001  # Slurm's bound on MaxArraySize
-MAX_LENGTH = 1 << 20
+MAX_LENGTH = 1 << 16
+SPANS_AN_ID = 32  # in a command, so that 200 ids fit in one argument
 _SPAN = r"\d{1,7}(?:-\d{1,7}(?::[1-9]\d{0,6})?)?"
 _ID = re.compile(rf"(\d{{1,18}})(?:_(\d{{1,7}})|_\[({_SPAN}(?:,{_SPAN})*)(?:%\d+)?\]|\+\d{{1,4}})?", re.ASCII)
 
@@ -42,6 +44,11 @@ def must_be_small(id: str) -> None:
         raise UsageError(f"a job id names at most {MAX_TASK:,} tasks")
 
 
+def single_tasks(id: str) -> Iterator[str]:
+    number = family(id)
+    return (f"{number}_{task}" for task in chain.from_iterable(_spans(id)))
+
+
 @lru_cache(maxsize=16)
 def _tasks_of(id: str) -> int:
     return _bits(_spans(id))
@@ -58,30 +65,33 @@ def _bits(spans: list[range]) -> int:
     return int(digits[::-1], 2) << lowest
 
 
-def _id_of(number: str, tasks: int) -> str:
+def _runs(tasks: int) -> list[str]:
     if tasks.bit_count() == 1:
-        return f"{number}_{tasks.bit_length() - 1}"
+        return [str(tasks.bit_length() - 1)]
     runs = (run.span() for run in re.finditer("1+", f"{tasks:b}"[::-1]))
-    spans = (f"{first}-{end - 1}" if end > first + 1 else str(first) for first, end in runs)
-    return f"{number}_[{','.join(spans)}]"
+    return [f"{first}-{end - 1}" if end > first + 1 else str(first) for first, end in runs]
 
 
-def shared(row: str, asked: str) -> str | None:
-    """The id of what a listed row and an asked id have in common, if anything."""
-    if row == asked or family(row) == asked:
-        return row
-    if "_" not in row or "_" not in asked or family(row) != family(asked):
-        return None
-    common = _tasks_of(row) & _tasks_of(asked)
-    if not common:
-        return None
-    return row if common == _tasks_of(row) else _id_of(family(row), common)
+def _id_of(number: str, runs: Iterable[str]) -> str:
+    listed = ",".join(runs)
+    return f"{number}_{listed}" if listed.isdigit() else f"{number}_[{listed}]"
+
+
+def _narrowed(row: Job, tasks: int) -> Job:
+    if tasks == _tasks_of(row.id):
+        return replace(row, array_size=tasks.bit_count())
+    return replace(row, id=_id_of(family(row.id), _runs(tasks)), array_size=tasks.bit_count())
 
 
 def parts(rows: Iterable[Job], asked: str) -> list[Job]:
     """The rows that the id hits, each narrowed to the tasks that it names."""
-    hits = ((row, shared(row.id, asked)) for row in rows)
-    return [replace(row, id=id, array_size=task_count(id)) for row, id in hits if id]
+    number, tasks, hits = family(asked), _tasks_of(asked), []
+    for row in rows:
+        if asked in (row.id, family(row.id)):
+            hits.append(replace(row, array_size=task_count(row.id)))
+        elif family(row.id) == number and (common := _tasks_of(row.id) & tasks):
+            hits.append(_narrowed(row, common))
+    return hits
 
 
 def without_overlaps(rows: Iterable[Job]) -> list[Job]:
@@ -93,15 +103,17 @@ def without_overlaps(rows: Iterable[Job]) -> list[Job]:
         if not tasks & earlier:
             kept.append(row)
         elif rest := tasks & ~earlier:
-            kept += parts([row], _id_of(number, rest))
+            kept.append(_narrowed(row, rest))
         named[number] = earlier | tasks
     return kept
 
 
-def plain(id: str) -> str:
-    """Without a throttle or steps, which the commands do not accept."""
-    return _id_of(family(id), _tasks_of(id)) if id.endswith("]") else id
+def plain(id: str) -> list[str]:
+    """Short ids for the same tasks, without a throttle or steps, which the commands do not accept."""
+    if not id.endswith("]"):
+        return [id]
+    return [_id_of(family(id), runs) for runs in batched(_runs(_tasks_of(id)), SPANS_AN_ID, strict=False)]
 
 
 def of_tasks(number: str, tasks: Iterable[int]) -> str:
-    return _id_of(number, _bits([range(task, task + 1) for task in tasks]))
+    return _id_of(number, _runs(_bits([range(task, task + 1) for task in tasks])))

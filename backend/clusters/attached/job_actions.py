@@ -25,6 +25,7 @@ from backend.store.ledger import Ledger
 from backend.tasks import Background
 
 PATIENCE = 60.0
+USERS_AT_ONCE = 16  # actions of one who is not an admin; each runs the scheduler's commands
 _LOOKS = (0.2, 0.4, 0.8)  # seconds between an action's own reads; then the routine listing tells
 _THAW_TRIES = 10
 _UNFINISHED = frozenset(JobState) - ENDED
@@ -58,7 +59,7 @@ class Order:
     rights: Rights
     action: JobAction
     why: str = ""
-    tasks: dict[str, list[Job]] = field(default_factory=dict)  # the waiting ones, by array
+    tasks: dict[str, list[Job]] = field(default_factory=dict)  # by array: its waiting ones, alike together
     outcomes: asyncio.Queue[Outcome | None] = field(default_factory=asyncio.Queue)
 
     def tell(self, job: Job, ok: bool, message: str, *, needs_force: bool = False) -> None:
@@ -71,6 +72,7 @@ class JobActions:
         self._scheduler = scheduler
         self._agents = agents
         self._poller = poller
+        self._turns: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(USERS_AT_ONCE))
         self.background = Background()
 
     async def act(self, order: Order, jobs: list[Job]) -> AsyncIterator[Outcome]:
@@ -79,7 +81,10 @@ class JobActions:
             raise UsageError("give a signal from 1 to 64")
         if action.verb == "set" and not (action.time and action.time > 0):
             raise UsageError("give --time, more than zero")
+        turns = self._turns[order.rights.uid] if order.rights else asyncio.Semaphore()
+        await turns.acquire()
         task = self.background.spawn(self._carry_out(order, jobs))
+        task.add_done_callback(lambda _: turns.release())  # not when the asker leaves: the work goes on
         task.add_done_callback(lambda _: order.outcomes.put_nowait(None))
         while outcome := await order.outcomes.get():
             yield outcome
@@ -116,7 +121,7 @@ class JobActions:
         if order.action.verb in _BY_TASK:
             for array in {ids.family(job.id) for job in jobs if "_" in job.id and job.state in QUEUED}:
                 self._poller.allowance.spend(1)
-                order.tasks[array] = await self._scheduler.read_tasks(array)
+                order.tasks[array] = _folded(await self._scheduler.read_tasks(array))
 
     def _now(self, order: Order, job: Job) -> list[Job]:
         """The rows that stand for it now: a folded array's tasks come apart as they start."""
@@ -125,7 +130,7 @@ class JobActions:
             return [job if job.state in ENDED else replace(job, state=JobState.ERROR, reason="ended")]
         rows = [record]
         if job.id.endswith("]") or (record.id != job.id and "~" not in record.id):
-            relatives = {row.key: row for row in (record, *self._agents.mirror.relatives(job.id))}
+            relatives = {row.key: row for row in (record, *self._agents.mirror.rows_of(job.id))}
             rows = ids.parts(relatives.values(), job.id)
         tasks = order.tasks.get(ids.family(job.id))
         return [part for row in rows for part in (_unfold(row, tasks) if tasks else [row])]
@@ -165,7 +170,7 @@ class JobActions:
         """Slurm kills a waiting heterogeneous job whole, or not at all."""
         named, kept = {job.id for job in jobs}, []
         for job in jobs:
-            parts = self._agents.mirror.relatives(job.id) if "+" in job.id and job.state in QUEUED else []
+            parts = self._agents.mirror.rows_of(job.id) if "+" in job.id and job.state in QUEUED else []
             if all(part.id in named for part in parts):
                 kept.append(job)
             else:
@@ -304,15 +309,20 @@ class JobActions:
         return order.tell(job, True, message)
 
 
-def _unfold(row: Job, tasks: list[Job]) -> list[Job]:
-    """A waiting array's row, split where its tasks differ."""
-    if row.state not in QUEUED:
-        return [row]
+def _folded(tasks: list[Job]) -> list[Job]:
+    """One array's tasks, with those that are alike in one row."""
     groups = defaultdict(list)
     for task in tasks:
         groups[task.state, task.ask.time].append(task)
     folded = []
     for first, *rest in groups.values():
-        id = ids.of_tasks(ids.family(row.id), [int(task.id.partition("_")[2]) for task in (first, *rest)])
-        folded.append(replace(first, key=row.key, id=id))
-    return ids.parts(folded, row.id)
+        id = ids.of_tasks(ids.family(first.id), [int(task.id.partition("_")[2]) for task in (first, *rest)])
+        folded.append(replace(first, id=id))
+    return folded
+
+
+def _unfold(row: Job, tasks: list[Job]) -> list[Job]:
+    """A waiting array's row, split where its tasks differ."""
+    if row.state not in QUEUED:
+        return [row]
+    return [replace(part, key=row.key) for part in ids.parts(tasks, row.id)]

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -43,6 +43,7 @@ class JobMirror:
         self.unfinished: set[str] = set()  # first labels
         self._keys: dict[str, int] = {}  # by every label
         self._families: dict[str, set[int]] = {}  # of unfinished arrays and heterogeneous jobs
+        self._folds: dict[str, set[int]] = {}  # those of them that stand for several tasks
         self._storing = asyncio.Lock()
         self._all_read_at = 0.0
         self._read_at: dict[str, float] = {}  # by first label, of the jobs read alone since then
@@ -58,9 +59,14 @@ class JobMirror:
     def labelled(self, label: str) -> Job | None:
         return self._ledger.job(self._keys.get(label, 0))
 
-    def relatives(self, id: str) -> list[Job]:
-        """The unfinished rows of an array or a heterogeneous job."""
-        return [self._ledger.jobs[key] for key in sorted(self._families.get(ids.family(id), ()))]
+    def rows_of(self, id: str) -> list[Job]:
+        """The unfinished rows of an array or a heterogeneous job that the id may hit, perhaps with others."""
+        family = ids.family(id)
+        keys = self._families.get(family, set())
+        if "_" in id and ids.task_count(id) < len(keys):  # or many ids of one array would be quadratic
+            singles = filter(None, map(self._ledger.job_with_id, ids.single_tasks(id)))
+            keys = keys.intersection(job.key for job in singles).union(self._folds.get(family, ()))
+        return [self._ledger.jobs[key] for key in sorted(keys)]
 
     def _follow(self, change: Change) -> None:
         for key, job in change.jobs.items():
@@ -68,12 +74,13 @@ class JobMirror:
 
     def _index(self, before: Job | None, job: Job) -> None:
         family = ids.family(job.id)
-        if job.state not in ENDED and family != job.id:
-            self._families.setdefault(family, set()).add(job.key)
-        elif family in self._families:
-            self._families[family].discard(job.key)
-            if not self._families[family]:
-                del self._families[family]
+        for index, belongs in ((self._families, family != job.id), (self._folds, job.id.endswith("]"))):
+            if belongs and job.state not in ENDED:
+                index.setdefault(family, set()).add(job.key)
+            elif family in index:
+                index[family].discard(job.key)
+                if not index[family]:
+                    del index[family]
         if job.labels and self._keys.get(job.labels[0], 0) <= job.key:
             self._keys |= dict.fromkeys(job.labels, job.key)
             (self.unfinished.discard if job.state in ENDED else self.unfinished.add)(job.labels[0])
@@ -166,13 +173,13 @@ class JobMirror:
             self._end(change, job, f"{self._scheduler.name} gave its id to another job", "JOB_LOST")
 
     def _lose(self, labels: Iterable[str], change: Change) -> None:
-        folds_of = cache(lambda array: [row for row in self.relatives(array) if row.id.endswith("]")])
         for label in labels:
             job = change.job(self._keys[label])
             if job is None or job.state in ENDED:
                 continue
-            rows = (row for row in folds_of(ids.family(job.id)) if row.key != job.key)
-            fold = next((row for row in rows if ids.shared(row.id, job.id)), None)
+            folds = sorted(self._folds.get(ids.family(job.id), set()) - {job.key})
+            rows = map(self._ledger.jobs.__getitem__, folds)
+            fold = next((row for row in rows if ids.parts([row], job.id)), None)
             if fold is None:
                 reason = f"{self._scheduler.name} no longer lists it, and corral did not see it end"
                 self._end(change, job, reason, "JOB_LOST")

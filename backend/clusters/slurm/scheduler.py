@@ -105,17 +105,18 @@ class Slurm(Scheduler):
         complaints: dict[str, str] = {}
         for verb, group in (("release", held), (action.verb, others)):
             # Waiting jobs go first, or they would start in the place of those just killed.
-            for some in chunks(sorted(group, key=lambda job: job.state not in QUEUED), _AT_ONCE):
+            in_order = sorted(group, key=lambda job: job.state not in QUEUED)
+            for some in chunks([(job, id) for job in in_order for id in ids.plain(job.id)], _AT_ONCE):
                 finished = await self._commands.run(*self._job_command(verb, some, action), rights=rights)
-                names = {job.id: (job.id, job.labels[0]) for job in some}
+                names = {job.id: (job.id, job.labels[0]) for job, _ in some}
                 complaints |= finished.complaints(names)
         return complaints
 
-    def _job_command(self, verb: str, jobs: Sequence[Job], action: JobAction) -> list[str]:
-        targets = [ids.plain(job.id) for job in jobs]
+    def _job_command(self, verb: str, jobs: Sequence[tuple[Job, str]], action: JobAction) -> list[str]:
+        targets = [target for _, target in jobs]
         if verb == "kill":
             # The parts of a waiting heterogeneous job come here together, and Slurm takes only their number.
-            whole = {job.id: ids.family(job.id) for job in jobs if "+" in job.id and job.state in QUEUED}
+            whole = {job.id: ids.family(job.id) for job, _ in jobs if "+" in job.id and job.state in QUEUED}
             return ["scancel", *dict.fromkeys(whole.get(target, target) for target in targets)]
         if verb == "signal":
             return ["scancel", "--full", f"--signal={action.signal}", *targets]
