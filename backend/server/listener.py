@@ -5,6 +5,7 @@ import grp
 import logging
 import os
 import pwd
+import select
 import socket
 import struct
 from collections.abc import Callable
@@ -28,9 +29,10 @@ from backend.server.routes import Call, Routes
 log = logging.getLogger(__name__)
 
 MAX_REQUESTS = 128  # at once on a connection
-MAX_INPUTS = 64
+MAX_INPUTS = 16
 MAX_INPUT_BYTES = 64 << 10
 LARGE_ITEM = 16 << 10
+_LOOK_FOR_HANG_UP = 0.5
 _read_frame = json.Decoder(ClientFrame).decode
 _read_input = json.Decoder(Input).decode
 
@@ -125,7 +127,7 @@ class Listener:
                     elif inputs is not None:
                         if len(message.input) > MAX_INPUT_BYTES:
                             raise CorralError(f"a piece of input has at most {MAX_INPUT_BYTES >> 10} KiB")
-                        await inputs.put(_decoded(_read_input, message.input))
+                        await _feed(inputs, _decoded(_read_input, message.input), writer)
                     continue
                 try:
                     if len(calls) >= MAX_REQUESTS or number in calls:
@@ -133,7 +135,8 @@ class Listener:
                             f"a connection has at most {MAX_REQUESTS} requests at once, by number"
                         )
                     request = _decoded(self._read_request, message.request)
-                    allowance.take(size := max(len(message.request), LEAST_REQUEST))
+                    least = MAX_INPUTS * MAX_INPUT_BYTES if isinstance(request, Attach) else LEAST_REQUEST
+                    allowance.take(size := max(len(message.request), least))
                 except CorralError as error:
                     writer.write(frame(id=number, error=str(error)))
                     await writer.drain()
@@ -174,6 +177,22 @@ class Listener:
             writer.write(end)
         while not call.inputs.empty():  # frees the connection's reader, if it waits to add one
             call.inputs.get_nowait()
+
+
+async def _feed(inputs: asyncio.Queue[Input], piece: Input, writer: asyncio.StreamWriter) -> None:
+    """While a job takes no input, its client's end of file waits unread behind the rest."""
+    while True:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_FOR_HANG_UP):
+                return await inputs.put(piece)
+        if writer.is_closing() or _has_hung_up(writer):
+            raise ConnectionResetError
+
+
+def _has_hung_up(writer: asyncio.StreamWriter) -> bool:
+    poll = select.poll()
+    poll.register(writer.get_extra_info("socket").fileno(), select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 async def _next_frame(reader: asyncio.StreamReader, allowance: Allowance) -> ClientFrame | None:
