@@ -44,7 +44,7 @@ async def paced[Item](items: Iterable[Item]) -> AsyncIterator[Item]:
 
 
 def callers_line() -> AbstractAsyncContextManager[None]:
-    """To hold around a query that may be long, so that others wait behind one of a user's, and not all."""
+    """To hold around a costly query, so that others wait behind one of a user's, and not all."""
     allowance = _callers.get()
     return allowance.querying if allowance else nullcontext()
 

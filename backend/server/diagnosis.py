@@ -1,5 +1,6 @@
 """What `corral doctor` finds in the database, the scheduler and the nodes."""
 
+import asyncio
 from collections.abc import AsyncIterator
 
 from backend.api.server import Doctor, Finding
@@ -9,9 +10,9 @@ from backend.model.errors import CorralError
 from backend.model.nodes import Node
 from backend.model.nodesets import fold
 from backend.model.units import count_of, format_size
+from backend.server.allowance import callers_line, callers_turn, start_metered
 from backend.server.routes import Call, Routes
 from backend.store.ledger import Ledger
-from backend.tasks import as_finished
 
 PING_SECONDS = 5
 
@@ -32,9 +33,14 @@ class Diagnosis:
         if "see-nodes" in self._cluster.refusals(call.caller):
             return
         alike: dict[Finding, list[str]] = {}
-        async for name, findings in as_finished(map(self._examine_node, list(self._ledger.nodes.values()))):
-            for finding in findings:
-                alike.setdefault(finding, []).append(name)
+
+        async def examine(node: Node) -> None:
+            for finding in await self._examine_node(node):
+                alike.setdefault(finding, []).append(node.name)
+
+        async with callers_line():
+            await callers_turn()
+            await asyncio.gather(*(start_metered(examine(node)) for node in self._ledger.nodes.values()))
         for finding, names in alike.items():
             nodes = fold(names)
             yield Finding(subject=nodes, status=finding.status, message=finding.message.replace("\0", nodes))
@@ -43,7 +49,7 @@ class Diagnosis:
         database = self._ledger.database
         try:
             self._ledger.must_be_writable()
-            async with database.connection() as connection:
+            async with callers_line(), database.connection() as connection:
                 query = "SELECT current_setting('server_version'), pg_database_size(current_database())"
                 ((version, size),) = await (await connection.execute(query)).fetchall()
         except CorralError as error:
@@ -52,14 +58,14 @@ class Diagnosis:
         message = f"{where} PostgreSQL {version.split()[0]}, {format_size(size)}"
         return Finding(subject="database", status="ok", message=message)
 
-    async def _examine_node(self, node: Node) -> tuple[str, list[Finding]]:
+    async def _examine_node(self, node: Node) -> list[Finding]:
         fleet, hardware = self._fleet, node.hardware
         try:
             await fleet.call(node.name, "clock", timeout=PING_SECONDS)
         except CorralError as error:
             # NUL stands for the name, so that nodes with the same trouble share a line and a command.
             message = (fleet.error(node.name) or str(error)).replace(f"trust {node.name}", "trust \0")
-            return node.name, [Finding(subject="", status="failed", message=message)]
+            return [Finding(subject="", status="failed", message=message)]
         warnings = fleet.warnings(node.name)
         if hardware and hardware.lacks:
             warnings += [f"cannot enforce {lack}" for lack in hardware.lacks]
@@ -74,4 +80,4 @@ class Diagnosis:
             summary += f"; {count_of(len(hardware.cpus), 'CPU')}, {format_size(hardware.memory)}"
             summary += f", containment {hardware.containment}" if hardware.containment else ""
         findings = [Finding(subject="", status="warning", message=warning) for warning in warnings]
-        return node.name, [Finding(subject="", status="ok", message=summary), *findings]
+        return [Finding(subject="", status="ok", message=summary), *findings]
