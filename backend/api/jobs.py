@@ -215,7 +215,7 @@ class JobAction(Struct, frozen=True, kw_only=True, omit_defaults=True):
     signal: int | None = None
     mem: int | None = None  # set
     cpus: int | None = None
-    pin: tuple[int, ...] | None = None
+    pin: tuple[int, ...] | None = None  # a cluster gets them sorted, each once
     time: float | None = None
     force: bool = False
 

@@ -10,6 +10,9 @@ OnLimit = Literal["kill", "suspend", "warn"]
 JobType = Literal["idempotent", "noop"]
 Pauses = tuple[tuple[float, float | None], ...]  # each from and until; None while it lasts
 
+MAX_PATH = 4095
+SHOWN_COMMAND = 2000  # characters of it that a job's record keeps
+
 
 class JobState(StrEnum):
     WAITING = "Waiting"

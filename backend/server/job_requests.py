@@ -2,13 +2,15 @@
 
 from collections.abc import AsyncIterator, Callable
 
+from msgspec.structs import replace
+
 from backend.api.jobs import ActOnJobs, Attach, Exec, JobAction, JobRow, Submit, TaskOutput, WaitForJob
 from backend.api.request import Outcome
 from backend.clusters.base import Cluster
 from backend.model.callers import Caller
 from backend.model.errors import CorralError, UsageError
 from backend.model.jobs import ENDED, ON_NODES, QUEUED, STARTED, Job, JobState
-from backend.model.units import MAX_DURATION
+from backend.model.units import MAX_CPU, MAX_DURATION
 from backend.server.allowance import paced
 from backend.server.routes import Call, Routes
 from backend.server.rows import Rows
@@ -101,6 +103,10 @@ class JobRequests:
             raise UsageError(f"give either job ids (at most {MAX_IDS:,}) or --where FILTER")
         if action.duration is not None and not 0 < action.duration <= MAX_DURATION:
             raise UsageError("--for must be more than zero, and at most 100 years")
+        if action.pin:
+            if len(action.pin) > MAX_CPU + 1:
+                raise UsageError(f"--pin lists at most {MAX_CPU + 1:,} CPUs")
+            action = replace(action, pin=tuple(sorted(set(action.pin))))
         jobs: dict[str, Job] = {}  # by id: the tasks of a folded array share a key
         if request.where is not None:
             jobs = {job.id: job for job in self._select(caller, request.where) if caller.owns(job.uid)}

@@ -44,7 +44,8 @@ def translated() -> Iterator[None]:
         yield
     except psycopg.Error as error:
         cause = error.diag.message_primary or str(error).strip().partition("\n")[0]
-        if isinstance(error, psycopg.OperationalError | psycopg.InterfaceError):
+        too_large = (error.sqlstate or "").startswith("54")  # the driver counts that as operational
+        if isinstance(error, psycopg.OperationalError | psycopg.InterfaceError) and not too_large:
             cause = cause.rpartition(" failed: ")[2]
             raise DatabaseAway(f"the database is away: {' '.join(cause.split())}") from error
         raise CorralError(f"the database refused: {cause}") from error

@@ -178,6 +178,12 @@ def test_host_lists_keep_every_name():
     assert hosts("n[08-10],r[1-2]c[9-10]") == ("n08", "n09", "n10", "r1c9", "r1c10", "r2c9", "r2c10")
 
 
+def test_a_jobs_record_stays_small_and_readable_whatever_it_asks_for():
+    odd = {"Name": "n" * 1024, "StdOut": "/" + "%x" * 2040, "Command": "c" * 100_000, "NumNodes": "-214748"}
+    job = listing(odd)["7"].job
+    assert (job.output, len(job.command), job.ask.nodes) == (None, 2000, 1)
+
+
 def shared(row, asked):
     return next((part.id for part in ids.parts([make_job(1, id=row)], asked)), None)
 

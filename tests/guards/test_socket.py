@@ -17,7 +17,8 @@ from backend.api.nodes import ActOnNodes, ListNodes, NodeAction, WatchNodes
 from backend.api.server import Hello, ListEvents, PostEvent
 from backend.api.wire import MAX_REQUEST_BYTES, connect, frame
 from backend.model.errors import CorralError
-from backend.server.listener import MAX_REQUESTS
+from backend.model.jobs import Ask
+from backend.server.listener import MAX_INPUTS, MAX_REQUESTS
 from tests.support.driver import Driver, launch
 from tests.support.waiting import PATIENCE
 
@@ -111,8 +112,19 @@ def test_a_connection_has_a_limit_of_requests(site):
     assert answer["id"] == MAX_REQUESTS + 1 and f"at most {MAX_REQUESTS}" in answer["error"]
 
 
+def test_a_client_that_leaves_with_input_untaken_hangs_up_its_job(site):
+    id = site.submit(interactive=True, hold=True)
+    with connect(site.corral.home) as link:
+        link.sendall(frame(id=1, request=Attach(id=id, size=(24, 80))))
+        link.sendall(frame(id=1, input={"data": "AAAA"}) * (MAX_INPUTS + 5))
+    assert site.wait(id).reason == "its terminal was closed"
+
+
 PAST_A_LIMIT = {
     "at most 256 characters": Submit(launch=launch("true", "/"), name="x" * 257),
+    "at most 65,536, and": Submit(launch=launch("true", "/"), ask=Ask(cpus=10**4000)),
+    "--nodes 100,000": Submit(launch=launch("true", "/"), ask=Ask(nodes=100_001)),
+    "at most 65,536 CPUs": ActOnJobs(action=JobAction(verb="set", pin=(0,) * 65_537), ids=["1"]),
     "a path 4095": Submit(launch=launch("true", "/"), output="x" * 4096),
     "more than 100,000 nodes": ListNodes(nodes="n[1-999999999]"),
     "more than 4,194,304 characters": ListNodes(nodes="n" * 200 + "[1-99999]"),

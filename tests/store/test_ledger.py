@@ -76,7 +76,7 @@ async def test_a_record_of_the_fourth_schema_is_kept_and_takes_the_id_of_a_scatt
         with patch("backend.store.migrate.migrations", return_value=dict(list(migrations().items())[:4])):
             async with running_ledger(database) as ledger:
                 old = await ledger.commit(lambda change: change.move_job(add_job(change), JobState.ERROR, ""))
-                with pytest.raises(CorralError, match="index row"):
+                with pytest.raises(CorralError, match="nothing was changed: the database refused: index row"):
                     await ledger.commit(lambda change: change.put_job(add_job(change), id=id))
         async with running_ledger(database) as ledger:
             array = await ledger.commit(lambda change: change.put_job(old, key=change.new_job_key(), id=id))

@@ -16,20 +16,18 @@ from backend.config.schema import Config, Settings
 from backend.model.addresses import check_address
 from backend.model.callers import Caller
 from backend.model.errors import CorralError, UsageError
-from backend.model.jobs import Ask, Control, Job, JobState, Launch, Share
+from backend.model.jobs import MAX_PATH, SHOWN_COMMAND, Ask, Control, Job, JobState, Launch, Share
 from backend.model.nodes import Hardware, Node
-from backend.model.nodesets import fold, names_in, natural_key
+from backend.model.nodesets import MAX_NODES, fold, names_in, natural_key
 from backend.model.placement import pick_devices
-from backend.model.units import MAX_DURATION, MAX_SIZE, count_of, format_duration, format_size
+from backend.model.units import MAX_CPU, MAX_DURATION, MAX_SIZE, count_of, format_duration, format_size
 from backend.store.change import Change
 from backend.store.ledger import Ledger
 
 MAX_NAME = 256
-MAX_PATH = 4095
 MAX_DEVICES = 256
 MAX_UNFINISHED = 200_000  # past which only admins may add one
 MIN_MEMORY = 1 << 20
-SHOWN_COMMAND = 2000
 USERS_RESERVE_AHEAD = 7 * 86400
 CLOCK_SLACK = 60  # a reservation this little in the past means now
 
@@ -128,6 +126,8 @@ class Admission:
         check_limits(ask.mem, ask.vmem, ask.time)
         if ask.cpus < 1 or ask.nodes < 1:
             raise UsageError("--cpus and --nodes must be at least 1")
+        if ask.cpus > MAX_CPU + 1 or ask.nodes > MAX_NODES:
+            raise UsageError(f"--cpus is at most {MAX_CPU + 1:,}, and --nodes {MAX_NODES:,}")
         if len(request.name or "") > MAX_NAME or len(request.output or "") > MAX_PATH:
             raise UsageError(f"a name has at most {MAX_NAME} characters, and a path {MAX_PATH}")
         if "\0" in (request.name or "") + (request.output or ""):

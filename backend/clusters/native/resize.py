@@ -22,7 +22,7 @@ RETRY_SECONDS = 2.0
 
 def _new_ask(caller: Caller, job: Job, action: JobAction) -> Ask:
     check_limits(action.mem, None, action.time)
-    cpus = action.cpus if action.pin is None else len(set(action.pin))
+    cpus = action.cpus if action.pin is None else len(action.pin)
     if cpus is None and action.mem is None and action.time is None:
         raise UsageError("nothing to set: give --mem, --cpus, --pin or --time")
     if cpus is not None and (cpus < 1 or action.cpus not in (None, cpus)):
@@ -132,7 +132,7 @@ class Resizer:
                 f"{node.name} has only {format_size(max(0, room.memory))} of memory for job {job.id}"
             )
         if pin is not None:
-            cpus = tuple(sorted(set(pin)))
+            cpus = pin
             if taken := set(cpus) - own - room.cpus:
                 holders = [other.id for other, held in others if taken.intersection(held.cpus)]
                 cause = f"held by {listed_jobs(holders)}" if holders else "not in service"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct, json
 
 from backend.clusters.attached.scheduler import NodeReport, Sighting
-from backend.model.jobs import ENDED, QUEUED, Ask, Job, JobState, Share, pauses_until
+from backend.model.jobs import ENDED, MAX_PATH, QUEUED, SHOWN_COMMAND, Ask, Job, JobState, Share, pauses_until
 from backend.model.nodes import NodeState
 
 NOBODY = 2**32 - 2  # the uid of a user whom this machine does not know
@@ -100,9 +100,9 @@ def sighting(text: str) -> Sighting:
         submitted=float(row.submitted),
         ask=Ask(nodes=nodes, cpus=-(-total // nodes), time=row.walltime, interactive=row.type != "PASSIVE"),
         cpus=total,
-        command=row.command,
+        command=row.command[:SHOWN_COMMAND],
         directory=row.directory,
-        output=output if row.stdout and row.type == "PASSIVE" else None,
+        output=output if row.stdout and row.type == "PASSIVE" and len(output) <= MAX_PATH else None,
         shares=tuple(Share(node, tuple(sorted(held))) for node, held in cpus.items()),
         started=started,
         ended=ended,

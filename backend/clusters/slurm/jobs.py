@@ -12,7 +12,7 @@ from backend.clusters.attached.scheduler import Sighting, Sightings
 from backend.clusters.slurm.hostlists import hosts
 from backend.clusters.slurm.table import Table
 from backend.model.errors import CorralError
-from backend.model.jobs import ENDED, QUEUED, Ask, Job, JobState, Share
+from backend.model.jobs import ENDED, MAX_PATH, QUEUED, SHOWN_COMMAND, Ask, Job, JobState, Share
 
 _FIELDS = (
     *("JobArrayID", "JobID", "State", "Reason", "Name", "UserName", "UserID", "Partition"),
@@ -87,7 +87,7 @@ def _sighting(row: dict[str, str], now: float) -> Sighting:
         ask=_ask(row["NumNodes"], row["NumCPUs"], row["tres-alloc"], row["TimeLimit"]),
         cpus=_count(row["NumCPUs"]),
         array_size=ids.task_count(id),
-        command="" if row["Command"] == "(null)" else row["Command"],
+        command="" if row["Command"] == "(null)" else row["Command"][:SHOWN_COMMAND],
         directory=row["WorkDir"],
         output=_output(row) if batch and started else None,
         shares=tuple(map(Share, sorted(nodes, key=row["BatchHost"].__ne__))) if started else (),
@@ -122,8 +122,8 @@ def _seconds(text: str) -> float | None:
 
 
 def _count(text: str) -> int:
-    """A waiting job may ask for a range."""
-    return int(text.partition("-")[0])
+    """A waiting job may ask for a range, or for so many that Slurm prints a negative number."""
+    return int(text.partition("-")[0]) if not text.startswith("-") else 1
 
 
 @lru_cache(maxsize=4096)
@@ -146,7 +146,7 @@ def _exit_status(text: str, state: JobState) -> int | None:
     return None if state is JobState.ERROR and not code else code
 
 
-def _output(row: dict[str, str]) -> str:
+def _output(row: dict[str, str]) -> str | None:
     """Expands sbatch's file name pattern, as of the batch step."""
     array, _, task = row["JobArrayID"].partition("_")
     number, pattern = row["JobID"], row["StdOut"]
@@ -163,4 +163,4 @@ def _output(row: dict[str, str]) -> str:
         return words.get(match[2], match[0])
 
     path = pattern.replace("\\", "") if "\\" in pattern else re.sub(r"%(\d{0,4})(.)", expand, pattern)
-    return posixpath.join(row["WorkDir"], path)
+    return posixpath.join(row["WorkDir"], path) if len(path) <= MAX_PATH else None  # %x%x... makes megabytes
