@@ -46,7 +46,7 @@ def _node_count(options: Options) -> int:
     """`--on` alone asks for all the nodes that it names; with `--nodes`, for that many of them."""
     if options.nodes or not options.on:
         return options.nodes or 1
-    return len(expand(options.on))
+    return len(expand(options.on)) or 1  # the server says what is wrong with an empty set
 
 
 @command(
