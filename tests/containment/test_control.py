@@ -108,6 +108,23 @@ os._exit(0)
     assert job.end()["failures"] == []
 
 
+@pytest.mark.parametrize("node", ["processes"], indirect=True)
+def test_a_job_is_not_taken_for_empty_between_a_parents_death_and_its_childs_discovery(node):
+    """Many times over, since about one kill in fifty meets that moment."""
+    hopper = """
+import itertools, os, time
+if os.fork():
+    time.sleep(600)
+for hop in itertools.count():
+    if os.fork(): os._exit(0)
+    if hop == 10: print()
+"""
+    for _ in range(100):
+        job = node.run(python(hopper))
+        job.lines(1)
+        assert job.end()["failures"] == []
+
+
 def test_a_signal_reaches_every_process(node):
     listener = "trap 'echo heard; exit' USR1; echo ready; while :; do sleep 0.02; done 2>/dev/null"
     job = node.run(["sh", "-c", 'trap : USR1; setsid sh -c "$0" & setsid sh -c "$0" & wait; wait', listener])

@@ -226,7 +226,8 @@ class ProcessGroup(Group):
         for pid in members.keys() - known.keys() - admitted:
             signal_process(pid, members[pid], signal.SIGKILL)
         alive = {pid for pid, process in procfs.read_processes(members).items() if not process.dead}
-        if settled and members.keys() <= known.keys() and alive <= admitted:
+        settled &= members.keys() <= known.keys()  # a newcomer, even dead, may have forked since the scan
+        if settled and alive <= admitted:
             for pid in alive:
                 signal_process(pid, members[pid], signal.SIGKILL)
         return settled and not alive
